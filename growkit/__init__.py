@@ -1,0 +1,36 @@
+"""Widen a trained PyTorch model: same class, same function, new channels that learn."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from growkit.errors import GrowkitError
+
+if TYPE_CHECKING:
+    from growkit.analysis import analyze
+    from growkit.couple.custom import register_rule
+    from growkit.expansion import carry, expand, report
+    from growkit.store.loading import load
+    from growkit.store.saving import save
+
+__all__ = ["GrowkitError", "analyze", "carry", "expand", "load", "register_rule", "report", "save"]
+
+# Imported on first use, so that `growkit --help` does not wait for torch.
+_HOMES = {
+    "analyze": "analysis",
+    "carry": "expansion",
+    "expand": "expansion",
+    "load": "store.loading",
+    "register_rule": "couple.custom",
+    "report": "expansion",
+    "save": "store.saving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'growkit' has no attribute {name!r}")
+    return getattr(import_module(f"growkit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

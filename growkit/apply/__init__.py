@@ -1,0 +1,1 @@
+"""Step 4: carry weights, modules and optimizers through a plan."""

@@ -1,0 +1,126 @@
+"""Grow one tensor at a time."""
+
+import hashlib
+import itertools
+from collections.abc import Mapping
+
+import torch
+
+from growkit.plan.steps import AxisGrowth, Fill, Run, TensorGrowth, Widen
+
+
+def seeded(*key: object) -> torch.Generator:
+    """A generator that depends on nothing but the key, so that tensors can be grown in any order."""
+    digest = hashlib.sha256(repr(key).encode()).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
+
+
+def _blocks(growth: TensorGrowth, old: torch.Tensor, new: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The matching views of the old entries in the old tensor and in the new."""
+    blocks = []
+    for choice in itertools.product(*(list(axis.placed()) for axis in growth.axes)):
+        source, target = old, new
+        for axis, (run, old_start, new_start) in zip(growth.axes, choice, strict=True):
+            source = source.narrow(axis.axis, old_start, run.kept)
+            target = target.narrow(axis.axis, new_start, run.kept)
+        blocks.append((source, target))
+    return blocks
+
+
+def carry_tensor(old: torch.Tensor, growth: TensorGrowth, fill: float = 0) -> torch.Tensor:
+    """The old entries in their new places, and `fill` everywhere else."""
+    layout = torch.contiguous_format
+    for candidate, rank in ((torch.channels_last, 4), (torch.channels_last_3d, 5)):
+        if old.ndim == rank and not old.is_contiguous() and old.is_contiguous(memory_format=candidate):
+            layout = candidate
+    shape = growth.new_shape(tuple(old.shape))
+    new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout).fill_(fill)
+    for source, target in _blocks(growth, old.detach(), new):
+        target.copy_(source)
+    return new
+
+
+def old_part(new: torch.Tensor, growth: TensorGrowth) -> torch.Tensor:
+    """The entries of a grown tensor that were there before."""
+    for axis in growth.axes:
+        new = new.index_select(axis.axis, torch.tensor(axis.old_positions(), device=new.device))
+    return new
+
+
+def grow_tensors(tensors: Mapping[str, torch.Tensor], step: Widen) -> dict[str, torch.Tensor]:
+    return {name: grow_tensor(name, tensors, growth, step) for name, growth in step.tensors.items()}
+
+
+@torch.no_grad()
+def grow_tensor(name: str, tensors: Mapping[str, torch.Tensor], growth: TensorGrowth, step: Widen) -> torch.Tensor:
+    old = growth.rescaled(tensors[name].detach())
+    scale = None
+    if growth.scaled_by:
+        scale = step.tensors[growth.scaled_by].rescaled(tensors[growth.scaled_by].detach()).flatten()
+    new = carry_tensor(old, growth)
+    # The shape is part of the seed, or a second growth would repeat the rows of the first.
+    filler = _Filler(old, new, growth.std, scale, seeded(step.seed, name, tuple(old.shape)))
+    for axis in growth.axes:
+        for run, _, start in axis.placed():
+            if run.added:
+                filler.fill(axis, run, start + run.kept)
+    return new
+
+
+def _typical(values: torch.Tensor) -> torch.Tensor:
+    magnitude = values.abs().mean()
+    return torch.where(magnitude > 0, magnitude, 1.0)
+
+
+class _Filler:
+    def __init__(
+        self, old: torch.Tensor, new: torch.Tensor, std: float, scale: torch.Tensor | None, generator: torch.Generator
+    ) -> None:
+        self.old, self.new, self.std, self.scale, self.generator = old, new, std, scale, generator
+
+    def _normal(self, shape: torch.Size) -> torch.Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.new)
+
+    def _uniform(self, shape: tuple[int, ...], low: float, high: float) -> torch.Tensor:
+        return torch.empty(shape).uniform_(low, high, generator=self.generator).to(self.new)
+
+    def fill(self, axis: AxisGrowth, run: Run, start: int) -> None:
+        # With the axis in front, a run is a plain slice.
+        whole = self.new.movedim(axis.axis, 0)
+        block, sources = whole[start : start + run.added], whole[start - run.span : start]
+        match run.fill:
+            case Fill.ZERO | Fill.ONE:
+                block.fill_(run.fill is Fill.ONE)
+            case Fill.RANDOM:
+                block.copy_(self._normal(block.shape) * self.std)
+            case Fill.NOISE:
+                block.copy_(self._normal(block.shape) * (self.old.std(correction=0) or 0.02))
+            case Fill.POSITIVE:
+                block.copy_(self._uniform(block.shape, 0.1, 0.5))
+            case Fill.TYPICAL:
+                block.fill_(_typical(self.old))
+            case Fill.MEAN:
+                block.copy_(self._mean(whole, axis))
+            case Fill.COPY:
+                block.copy_(sources[torch.arange(run.added, device=block.device) % run.span])
+            case Fill.SPLIT:
+                self._split(block, sources)
+            case Fill.BALANCED:
+                copies = self._normal(block.shape).unflatten(0, (-1, run.span)) * self.std
+                block.copy_((copies - copies.mean(0)).flatten(0, 1))
+
+    def _mean(self, whole: torch.Tensor, axis: AxisGrowth) -> torch.Tensor:
+        total = torch.zeros_like(whole[0], dtype=torch.promote_types(whole.dtype, torch.float32))
+        for run, old_start, start in axis.placed():
+            rows = whole[start : start + run.kept].to(total.dtype)
+            if self.scale is not None:
+                weights = self.scale[old_start : old_start + run.kept] / _typical(self.scale)
+                rows = rows * weights.view(-1, *[1] * total.ndim)
+            total += rows.sum(0)
+        return total / axis.old_size
+
+    def _split(self, block: torch.Tensor, sources: torch.Tensor) -> None:
+        for copies in block.split(len(sources)):
+            share = self._uniform((len(copies), *[1] * (block.ndim - 1)), 0.2, 0.45)
+            copies.copy_(sources[: len(copies)] * share)
+            sources[: len(copies)] -= copies

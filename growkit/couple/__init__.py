@@ -1,0 +1,1 @@
+"""Step 2: find the channels that have to grow together."""

@@ -1,0 +1,55 @@
+"""The size attributes of torch's own layers, as expressions over the layouts of their weights."""
+
+import operator
+from typing import Any
+
+from torch import nn
+
+from growkit.couple.layout import Layout
+from growkit.couple.values import Coupling
+from growkit.trace.attributes import join
+from growkit.trace.sizes import Arithmetic, Attribute
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+# For each attribute, the tensors that may show its value, and on which axis.
+_SHOWN_BY: list[tuple[Any, dict[str, tuple[str, int]]]] = [
+    (nn.Linear, {"out_features": ("weight", 0), "in_features": ("weight", 1)}),
+    (nn.Embedding, {"num_embeddings": ("weight", 0), "embedding_dim": ("weight", 1)}),
+    (nn.modules.batchnorm._NormBase, {"num_features": ("weight running_mean", 0)}),
+    (nn.GroupNorm, {"num_channels": ("weight", 0)}),
+    (nn.PReLU, {"num_parameters": ("weight", 0)}),
+    (
+        nn.RNNBase | nn.RNNCellBase,
+        {"input_size": ("weight_ih_l0 weight_ih", 1), "hidden_size": ("weight_hh_l0 weight_hh", 1)},
+    ),
+    (
+        nn.MultiheadAttention,
+        {"kdim": ("k_proj_weight in_proj_weight", 1), "vdim": ("v_proj_weight in_proj_weight", 1)},
+    ),
+]
+
+
+def declared_sizes(model: nn.Module, coupling: Coupling) -> dict[str, Any]:
+    names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    declared: dict[str, Any] = {}
+    for path, module in model.named_modules():
+
+        def axes_of(tensors: str, module: nn.Module = module, path: str = path) -> list[Layout] | None:
+            for name in tensors.split():
+                tensor = module._parameters.get(name, module._buffers.get(name))
+                if leaf := coupling.leaves.get(names.get(id(tensor), "")):
+                    return leaf.axes
+            # A reparametrised weight is known only from the call that it went into.
+            return coupling.module_weights.get(path) if tensors == "weight" else None
+
+        if isinstance(module, _CONVOLUTIONS) and (axes := axes_of("weight")):
+            whole, grouped = ("in", "out") if module.transposed else ("out", "in")
+            declared[join(path, f"{whole}_channels")] = axes[0]
+            groups = Attribute(join(path, "groups"))
+            declared[join(path, f"{grouped}_channels")] = Arithmetic(operator.mul, axes[1], groups)  # type: ignore[arg-type]
+        for kind, shown in _SHOWN_BY:
+            for attribute, (tensors, axis) in shown.items() if isinstance(module, kind) else ():
+                if (axes := axes_of(tensors)) and axis < len(axes):
+                    declared[join(path, attribute)] = axes[axis]
+    return declared

@@ -1,0 +1,105 @@
+"""Groups: the sets of tensor axes that grow together."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from growkit.couple.holds import GROUP_SIZE, Cause
+from growkit.couple.layout import Concat, Dim, Layout, dims, factors, hold, is_held, resolve, segments
+from growkit.couple.sizes import SizeSystem
+from growkit.couple.values import Coupling, Leaf, Role
+
+
+@dataclass(eq=False)
+class ChannelGroup:
+    """One dimension that some layer writes. `unit` channels make one entry of it: a head, say."""
+
+    name: str
+    dim: Dim
+    unit: int
+    writers: list[str] = field(default_factory=list)
+    members: list[tuple[Leaf, int]] = field(default_factory=list)
+
+    @property
+    def width(self) -> int:
+        return self.dim.size * self.unit
+
+    @property
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(leaf.layer for leaf, _ in self.members))
+
+
+def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
+    stored = [axis for leaf in coupling.leaves.values() for axis in leaf.axes]
+    system = SizeSystem(coupling, {dim for axis in stored for dim in dims(axis)})
+    # First the holds that no choice avoids, so that the choice falls on a factor that can grow.
+    system.solve()
+    for axis in (*stored, *(axis for value in (*coupling.inputs, *coupling.outputs) for axis in value.axes)):
+        _choose_factor(axis)
+    system.solve()
+    groups = _written_groups(coupling)
+    for leaf in coupling.leaves.values():
+        for axis, layout in enumerate(leaf.axes):
+            for dim in dict.fromkeys(dims(layout)):
+                if dim in groups:
+                    groups[dim].members.append((leaf, axis))
+    return list(groups.values()), system
+
+
+def _choose_factor(layout: Layout) -> None:
+    """Of each product one factor grows: the outermost, so that heads and groups are added whole."""
+    for segment in segments(layout):
+        parts = factors(segment)
+        free = [part for part in parts if not is_held(part)]
+        if len(parts) > 1 and free:
+            chosen = next((part for part in free if part.size > 1), free[0])
+            for part in free:
+                if part is not chosen:
+                    hold(part, GROUP_SIZE)
+            _choose_factor(chosen)
+        elif free and free[0] is not segment:
+            _choose_factor(free[0])
+
+
+def _with_units(layout: Layout, unit: int = 1) -> Iterator[tuple[Dim, int]]:
+    layout = resolve(layout)
+    if isinstance(layout, Dim):
+        yield layout, unit
+        return
+    for index, item in enumerate(layout.items):
+        others = () if isinstance(layout, Concat) else (*layout.items[:index], *layout.items[index + 1 :])
+        channels = unit
+        for other in others:
+            if not all(dim.hold and dim.hold.cause is Cause.STRUCTURE for dim in dims(other)):
+                channels *= other.size
+        yield from _with_units(item, channels)
+
+
+def _representatives(segment: Layout) -> list[tuple[Dim, int]]:
+    """The free dimensions of a segment or, if it has none, the one that best says why."""
+    found = list(_with_units(segment))
+    free = [(dim, unit) for dim, unit in found if dim.hold is None]
+    telling = [(dim, unit) for dim, unit in found if dim.hold and not dim.hold.is_incidental]
+    return free or telling[:1] or [max(found, key=lambda item: item[0].size * item[1])]
+
+
+def _written_groups(coupling: Coupling) -> dict[Dim, ChannelGroup]:
+    groups: dict[Dim, ChannelGroup] = {}
+    measured: set[Dim] = set()
+    names: Counter[str] = Counter()
+    for leaf in coupling.leaves.values():
+        written = [leaf.axes[axis] for axis in sorted(leaf.written_axes)] if leaf.trainable else []
+        for dim, unit in (item for axis in written for part in segments(axis) for item in _representatives(part)):
+            if dim not in groups:
+                names[leaf.layer] += 1
+                name = leaf.layer if names[leaf.layer] == 1 else f"{leaf.layer}#{names[leaf.layer]}"
+                groups[dim] = ChannelGroup(name, dim, unit)
+            if leaf.role is Role.DENSE and dim not in measured:
+                # A table of one bias per head would count a head as one channel.
+                groups[dim].unit = unit
+                measured.add(dim)
+            if leaf.layer not in groups[dim].writers:
+                groups[dim].writers.append(leaf.layer)
+    return groups

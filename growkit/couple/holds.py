@@ -1,0 +1,40 @@
+"""Why a dimension keeps its size."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+
+class Cause(IntEnum):
+    """When a dimension is held for several causes, the lowest is the one reported."""
+
+    STRUCTURE = 0  # positions, kernel taps, the three parts of a fused qkv: not channels at all
+    INTERFACE = 1  # the model's inputs and outputs
+    BLOCK_SIZE = 2  # the size of one head or group, where their number grows instead
+    NO_FILL = 3  # no choice of new weights keeps the result
+    CHOICE = 4  # the user's selection
+    UNUSED = 5
+    FIXED_SIZE = 6  # the model's code or config fixes the size
+    NO_RULE = 7
+    VERIFICATION = 8
+
+
+class Hold(NamedTuple):
+    cause: Cause
+    reason: str
+
+    @property
+    def is_incidental(self) -> bool:
+        """True for factors that stay fixed beside one that may well grow."""
+        return self.cause in (Cause.STRUCTURE, Cause.BLOCK_SIZE)
+
+
+POSITION = Hold(Cause.STRUCTURE, "it is used as a position, not as a channel")
+BROADCAST = Hold(Cause.STRUCTURE, "it is one channel wide and broadcast")
+MODEL_INPUT = Hold(Cause.INTERFACE, "it is tied to an input of the model")
+MODEL_OUTPUT = Hold(Cause.INTERFACE, "it is an output of the model")
+HEAD_SIZE = Hold(Cause.BLOCK_SIZE, "it is the size of an attention head")
+GROUP_SIZE = Hold(Cause.BLOCK_SIZE, "it is the size of one group")
+
+
+def place(operation: str, module: str) -> str:
+    return f"{operation} in {module or 'the top module'}"

@@ -1,0 +1,79 @@
+"""Attention kernels. They grow by whole heads, so the size of a head and its scale stay."""
+
+from growkit.couple.call import Call, Unsupported, give_role
+from growkit.couple.holds import HEAD_SIZE, POSITION, Cause
+from growkit.couple.layout import Layout, fixed, hold
+from growkit.couple.rules.table import rule
+from growkit.couple.unify import divide
+from growkit.couple.values import Flow, Role, Value
+
+
+@rule("scaled_dot_product_attention")
+def attention(call: Call) -> Value:
+    query, key, value = call.arg(0, "query"), call.arg(1, "key"), call.arg(2, "value")
+    mask = call.arg(3, "attn_mask")
+    hold(call.unify(query.axes[-1], key.axes[-1]), HEAD_SIZE)
+    hold(call.unify(key.axes[-2], value.axes[-2]), POSITION)
+    shared = call.broadcast(key.axes[:-2], value.axes[:-2])
+    if call.arg(7, "enable_gqa") and shared[-1].size != query.shape[-3]:
+        groups, queries_per_group = divide(query.axes[-3], shared[-1].size, call.clash)
+        call.unify(shared[-1], groups)
+        hold(queries_per_group, HEAD_SIZE)
+        shared[-1] = query.axes[-3]
+    scores = [*call.broadcast(query.axes[:-2], shared), query.axes[-2], key.axes[-2]]
+    if mask is not None:
+        give_role(mask, Role.SHIFT)
+        scores = call.broadcast(scores, mask.axes)
+    gates = [operand for operand in (query, key, mask) if operand is not None]
+    return call.value([*scores[:-1], value.axes[-1]], Flow([[value]], gates))
+
+
+def _projections(call: Call, width: Layout) -> list[Value]:
+    """The projected query, key and value of nn.MultiheadAttention, with fused or separate weights."""
+    fused, bias = call.args[5], call.args[6]
+    for stacked in (fused, bias):
+        if stacked is not None:
+            thirds, third = call.divide(stacked.axes[0], 3)
+            hold(thirds, POSITION)
+            call.unify(width, third)
+    give_role(bias, Role.SHIFT)
+    projected = []
+    for x, name in zip(call.args[:3], "qkv", strict=True):
+        weight = fused or call.kwargs[f"{name}_proj_weight"]
+        if fused is None:
+            call.unify(width, weight.axes[0])
+        result = call.linear(x, weight, None)
+        projected.append(call.value([*x.axes[:-1], width], Flow([[result], *([[bias]] if bias else [])])))
+    return projected
+
+
+@rule("multi_head_attention_forward")
+def multi_head_attention(call: Call) -> list[Value]:
+    if call.kwargs.get("static_k") or call.kwargs.get("static_v"):
+        raise Unsupported
+    query, out_weight, out_bias = call.args[0], call.args[11], call.args[12]
+    # The module has one embed_dim for its input, its heads and its output.
+    width = call.unify(query.axes[-1], *out_weight.axes)
+    call.require_size(width, call.args[3])
+    heads, head_size = call.divide(width, call.args[4])
+    hold(head_size, HEAD_SIZE)
+    extra_tokens = [token for token in call.args[7:9] if token is not None]
+    for token in extra_tokens:
+        give_role(token, Role.TABLE)
+        call.unify(width, token.axes[-1])
+        call.positions(token.axes[:-1], ())
+    for x in call.args[:3]:
+        call.positions(x.axes[:-1], ())
+    for name in ("key_padding_mask", "attn_mask"):
+        mask = call.kwargs.get(name)
+        call.positions(mask.axes if mask else (), ())
+        if name == "attn_mask" and mask is not None and mask.ndim == 3:
+            hold(heads, call.because(Cause.FIXED_SIZE, "is given a mask for each head"))
+    q, k, v = _projections(call, width)
+    attended = call.value(q.axes, Flow([[v], *([token] for token in extra_tokens[1:])], [q, k, *extra_tokens[:1]]))
+    results = [call.linear(attended, out_weight, out_bias)]
+    for weights in call.results[1:]:
+        if weights.users:
+            hold(heads, call.because(Cause.NO_FILL, "returns attention weights, which new heads would change"))
+        results.append(call.value([fixed(size) for size in weights.meta["shape"]], Flow([[1]])))
+    return results

@@ -1,0 +1,20 @@
+"""Refuse at once what can't fit, and don't find out by running out of memory."""
+
+import math
+from collections.abc import Mapping
+
+import psutil
+import torch
+
+from growkit.errors import RequestError
+from growkit.plan.steps import Widen
+
+
+def check_memory(tensors: Mapping[str, torch.Tensor], step: Widen) -> None:
+    on_host = [(tensors[name], growth) for name, growth in step.tensors.items() if not tensors[name].is_cuda]
+    needed = sum(math.prod(growth.new_shape(tuple(t.shape))) * t.itemsize for t, growth in on_host)
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise RequestError(
+            f"the grown weights would take {needed / 1e9:,.1f} GB, and {available / 1e9:.1f} GB of memory is free"
+        )

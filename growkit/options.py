@@ -1,0 +1,4 @@
+"""Names that the command line needs without importing torch."""
+
+INITS = ("preserve", "random", "zero", "split", "gradmax")
+STRATEGIES = ("widen", "lateral", "depth")

@@ -1,0 +1,1 @@
+"""Step 3: decide how far each group grows and what its new entries hold."""

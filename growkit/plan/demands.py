@@ -1,0 +1,166 @@
+"""Work back from "the new channels here must be zero" (or the mean, or copies) to the fills that do it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from growkit.couple.layout import Dim, dims
+from growkit.couple.values import Centred, Factor, Flow, Leaf, Port, Role, Value
+from growkit.plan.steps import Fill
+
+Slot = tuple[Leaf, int, Dim]
+
+
+def source_leaf(value: Value) -> Leaf | None:
+    """The parameter or buffer of which `value` is a mere view."""
+    while value.flow is not None:
+        operands = value.flow.operands()
+        if value.flow.gates or len(value.flow.terms) != 1 or len(operands) != 1:
+            return None
+        value = operands[0]
+    return value.leaf
+
+
+def carriers(port: Port, dim: Dim, factor: Factor) -> list[Port]:
+    """The axes of an operand from which `port` has its entries of `dim`."""
+    operand = factor.value if isinstance(factor, Centred) else factor
+    if not isinstance(operand, Value) or port.value.flow is None:
+        return []
+    summed = [axis for value, axis, layout in port.value.flow.summed if value is operand and dim in dims(layout)]
+    axes = [axis for axis, layout in enumerate(operand.axes) if axis not in summed and dim in dims(layout)]
+    if len(axes) > 1:
+        # A square weight on a residual stream has the dimension twice.
+        own = [axis for axis, layout in enumerate(port.value.axes) if dim in dims(layout)]
+        same = [axis for axis in axes if operand.axes[axis] is port.layout]
+        axes = same if len(same) == 1 else [axes[own.index(port.axis)]] if len(own) == len(axes) else axes
+    return [Port(operand, axis) for axis in axes]
+
+
+class Demands:
+    """The fills assigned so far. An `attempt` that fails leaves no assignment behind."""
+
+    def __init__(self) -> None:
+        self.fills: dict[Slot, tuple[Fill, Leaf | None]] = {}
+        self.met: dict[Any, bool] = {}
+        self.failed: set[Any] = set()
+        # The operation at which the latest demand came to grief.
+        self.obstacle: Value | None = None
+        self._trail: list[tuple[dict[Any, Any], Any]] = []
+
+    def attempt(self, action: Callable[[], bool]) -> bool:
+        mark = len(self._trail)
+        if action():
+            return True
+        while len(self._trail) > mark:
+            table, key = self._trail.pop()
+            del table[key]
+        return False
+
+    def record(self, table: dict[Any, Any], key: Any, value: Any) -> bool:
+        """Set an entry that is undone if the attempt fails. False if it already has another value."""
+        if key not in table:
+            table[key] = value
+            self._trail.append((table, key))
+        return bool(table[key] == value)
+
+    def assign(self, port: Port, dim: Dim, fill: Fill, scale: Leaf | None = None) -> bool:
+        """Fill the parameter behind `port`, which has to be a view or a masked form of one."""
+        value = port.value
+        if value.leaf is None:
+            return False
+        if value.flow is None:
+            return self.record(self.fills, (value.leaf, port.axis, dim), (fill, scale))
+        factors = [f for term in value.flow.terms for f in term if isinstance(f, Value) and f.leaf is value.leaf]
+        ports = [inner for factor in factors for inner in carriers(port, dim, factor)]
+        return bool(ports) and all(self.assign(inner, dim, fill, scale) for inner in ports)
+
+    def _once(self, key: Any, port: Port, action: Callable[[], bool]) -> bool:
+        if key in self.met or key in self.failed:
+            return key in self.met
+        # Recorded first, so that a recurrence which comes back here takes the demand as met.
+        if self.attempt(lambda: self.record(self.met, key, True) and action()):
+            self.obstacle = None
+            return True
+        self.failed.add(key)
+        self.obstacle = self.obstacle or (port.value if port.value.node else None)
+        return False
+
+    def zero(self, port: Port, dim: Dim, *, for_free: bool = False) -> bool:
+        """`for_free` accepts only zeros that are there anyway, and silences no weight for it."""
+        key = (Fill.ZERO, port, dim, for_free)
+        return self.is_zero(port, dim) or self._once(key, port, lambda: self._zero(port, dim, for_free))
+
+    def is_zero(self, port: Port, dim: Dim) -> bool:
+        return any((Fill.ZERO, port, dim, for_free) in self.met for for_free in (True, False))
+
+    def _zero(self, port: Port, dim: Dim, for_free: bool) -> bool:
+        flow, leaf = port.value.flow, port.value.leaf
+        if flow is None:
+            is_additive = leaf is not None and leaf.role in (Role.SHIFT, Role.BIAS)
+            is_set = (leaf, port.axis, dim) in self.fills
+            return (is_additive or is_set or not for_free) and self.assign(port, dim, Fill.ZERO)
+        return not flow.flat_at_zero and all(self._zero_term(port, dim, flow, term, for_free) for term in flow.terms)
+
+    def _zero_term(self, port: Port, dim: Dim, flow: Flow, term: Sequence[Factor], for_free: bool) -> bool:
+        options = [(factor, ports) for factor in term if (ports := carriers(port, dim, factor))]
+        if not options:
+            return flow.side_by_side or any(isinstance(factor, int | float) and factor == 0 for factor in term)
+        options.sort(key=lambda option: _reluctance(option[1][0].value))
+        return any(
+            self.attempt(lambda f=factor, p=ports, free=free: all(self._zero_factor(f, one, dim, free) for one in p))  # type: ignore[misc]
+            for free in dict.fromkeys((True, for_free))
+            for factor, ports in options
+        )
+
+    def _zero_factor(self, factor: Factor, port: Port, dim: Dim, for_free: bool) -> bool:
+        if isinstance(factor, Centred) and factor.axis == port.axis:
+            return self.is_mean(port, dim)
+        return self.zero(port, dim, for_free=for_free)
+
+    def is_mean(self, port: Port, dim: Dim) -> bool:
+        return (Fill.MEAN, port, dim, None) in self.met
+
+    def mean(self, port: Port, dim: Dim, scale: Leaf | None = None) -> bool:
+        """New channels equal the mean of the axis's old ones, once multiplied by the per-channel `scale`."""
+        return self._once((Fill.MEAN, port, dim, scale), port, lambda: self._mean(port, dim, scale))
+
+    def _mean(self, port: Port, dim: Dim, scale: Leaf | None) -> bool:
+        flow = port.value.flow
+        if flow is None:
+            return self.assign(port, dim, Fill.MEAN, scale)
+        if any(carriers(port, dim, gate) for gate in flow.gates):
+            return False
+        for term in flow.terms:
+            ports = [inner for factor in term for inner in carriers(port, dim, factor)]
+            if any(inner.layout.size != port.layout.size for inner in ports):
+                return False
+            gain = next((inner for inner in reversed(ports) if _is_vector(inner)), None)
+            if len(ports) == 2 and gain and scale is None:
+                ports.remove(gain)
+                met = self.assign(gain, dim, Fill.TYPICAL) and self.mean(ports[0], dim, gain.value.leaf)
+            else:
+                # A term that is the same for all channels shifts their mean along with them.
+                met = self.mean(ports[0], dim, scale) if len(ports) == 1 else not ports and scale is None
+            if not met:
+                return False
+        return True
+
+    def copy(self, port: Port, dim: Dim) -> bool:
+        """New channels repeat old ones."""
+        flow = port.value.flow
+        if flow is None:
+            return self.assign(port, dim, Fill.COPY)
+        ports = (inner for operand in flow.operands() for inner in carriers(port, dim, operand))
+        return self._once((Fill.COPY, port, dim), port, lambda: all(self.copy(inner, dim) for inner in ports))
+
+    def first_that_works(self, actions: Iterable[Callable[[], bool]]) -> bool:
+        return any(self.attempt(action) for action in actions)
+
+
+def _reluctance(value: Value) -> int:
+    """Zero an activation before a parameter, and a parameter before a mask, which would never learn."""
+    return 0 if not value.static else 2 if value.leaf and not value.leaf.trainable else 1
+
+
+def _is_vector(port: Port) -> bool:
+    leaf = source_leaf(port.value)
+    return leaf is not None and sum(axis.size != 1 for axis in leaf.axes) == 1

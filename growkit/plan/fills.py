@@ -1,0 +1,202 @@
+"""Choose new entries so that the model's result stays and the new channels can learn.
+
+Wherever channels are combined, the new ones have to drop out: before a sum, one factor is zero; before a
+LayerNorm they carry the mean; before an RMSNorm, zero. Everything that no such demand reaches is random.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from growkit.couple.expressions import Expressions
+from growkit.couple.holds import Cause, Hold, place
+from growkit.couple.layout import Dim, dims
+from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Role
+from growkit.plan.demands import Demands, carriers
+from growkit.plan.request import Request
+from growkit.plan.rescale import Rescaling
+from growkit.plan.steps import Fill
+
+_PARAMETER_FILLS = {
+    Role.DENSE: Fill.RANDOM,
+    Role.TABLE: Fill.NOISE,
+    Role.BIAS: Fill.ZERO,
+    Role.SHIFT: Fill.ZERO,
+    Role.SCALE: Fill.TYPICAL,
+    Role.UNIT: Fill.ONE,
+}
+_BUFFER_FILLS = {Role.BIAS: Fill.ZERO, Role.UNIT: Fill.ONE}
+_DRAWN = (Fill.RANDOM, Fill.NOISE, Fill.POSITIVE, Fill.BALANCED)
+
+
+@contextmanager
+def _deep_recursion(values: int) -> Iterator[None]:
+    """A demand walks back along a whole residual stream."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, min(8 * values, 12_000)))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+class Fills:
+    def __init__(self, coupling: Coupling, growth: Mapping[Any, int], request: Request, may_copy: bool) -> None:
+        self.coupling, self.growth, self.request, self.may_copy = coupling, growth, request, may_copy
+        self.demands = Demands()
+        self.rescaling = Rescaling(self.demands, request.protect)
+        # The dimensions that have no exact fill.
+        self.refused: dict[Dim, Hold] = {}
+        self._copied: set[Dim] = set()
+        self._is_zero: dict[tuple[Port, Dim], bool] = {}
+        if request.is_exact:
+            with _deep_recursion(coupling.value_count):
+                self._solve()
+
+    def of(self, leaf: Leaf, axis: int, dim: Dim) -> Fill:
+        fill = self._exact_fill(leaf, axis, dim)
+        if self.request.init == "zero" and fill in _DRAWN:
+            return Fill.ZERO
+        return Fill.RANDOM if self.request.init == "random" and leaf.trainable and leaf.role is Role.BIAS else fill
+
+    def _exact_fill(self, leaf: Leaf, axis: int, dim: Dim) -> Fill:
+        if demanded := self.demands.fills.get((leaf, axis, dim)):
+            return demanded[0]
+        table, default = (_PARAMETER_FILLS, Fill.MEAN) if leaf.trainable else (_BUFFER_FILLS, Fill.COPY)
+        return table.get(leaf.role or Role.OTHER, default)
+
+    def _solve(self) -> None:
+        sums: dict[Dim, list[Mix]] = defaultdict(list)
+        statistics: dict[Dim, list[Mix]] = defaultdict(list)
+        for mix in self.coupling.mixes:
+            for dim in dict.fromkeys(dims(mix.layout)):
+                if dim in self.growth:
+                    (sums if mix.kind is Mixing.SUM else statistics)[dim].append(mix)
+        for dim, mixes in statistics.items():
+            self._keep_statistics(dim, mixes)
+        for output in self.coupling.outputs:
+            for axis, layout in enumerate(output.axes):
+                for dim in dims(layout):
+                    if dim in self.growth:
+                        # A logit that is the mean of the old ones never wins, so predictions stay.
+                        self.demands.mean(Port(output, axis), dim)
+        self.demands.failed.clear()
+        for dim, mixes in sums.items():
+            if dim not in self.refused:
+                self._keep_sums(dim, mixes)
+        for dim, mixes in sums.items():
+            if dim not in self.refused and not any([self._is_alive(mix, dim) for mix in mixes]):  # noqa: C419
+                self._refuse(dim, mixes[0], "needs zeros from which new channels would never learn")
+
+    def _refuse(self, dim: Dim, mix: Mix, text: str) -> None:
+        self.refused[dim] = Hold(Cause.NO_FILL, f"{mix.where} {text}")
+
+    def _keep_statistics(self, dim: Dim, mixes: list[Mix]) -> None:
+        failing: list[Mix] = []
+
+        def neutral() -> bool:
+            failing.extend(next(([mix] for mix in mixes if not self._neutral(mix, dim)), []))
+            return not failing
+
+        def copied() -> bool:
+            return all(self._is_whole_multiple(mix) and self.demands.copy(mix.ports[0], dim) for mix in mixes)
+
+        prefers_copies = self.request.init == "split"
+        if self.may_copy and prefers_copies and self.demands.attempt(copied):
+            self._copied.add(dim)
+        elif not self.demands.attempt(neutral):
+            obstacle = self.demands.obstacle
+            if self.may_copy and self.demands.attempt(copied):
+                self._copied.add(dim)
+            elif obstacle and obstacle.node:
+                source = place(obstacle.node.meta.get("operation", "a tensor"), obstacle.node.meta["module"])
+                self._refuse(dim, failing[0], f"reads channels from {source}, exact only for whole multiples")
+            else:
+                self._refuse(dim, failing[0], "would change its scale, exact only for whole multiples")
+
+    def _neutral(self, mix: Mix, dim: Dim) -> bool:
+        """Fill the new channels so that the statistic keeps its value, or changes by a known factor."""
+        demands, rescaling, port = self.demands, self.rescaling, mix.ports[0]
+        share = mix.layout.size / Expressions(self.coupling).value(mix.layout, self.growth)
+        demands.obstacle = None
+        if mix.kind is Mixing.MEAN:
+            return demands.first_that_works(
+                [lambda: demands.mean(port, dim), lambda: demands.zero(port, dim) and rescaling.absorb(mix.result, share)]
+            )
+        if mix.kind is Mixing.EXTREME:
+            return demands.mean(port, dim) or demands.attempt(lambda: demands.copy(port, dim))
+        if mix.kind is Mixing.VARIANCE:
+            return demands.mean(port, dim) and rescaling.absorb(mix.result, share)
+        if mix.kind is Mixing.MOMENTS:
+            return False
+        filled = demands.mean(port, dim) if mix.kind is Mixing.LAYER_NORM else demands.zero(port, dim)
+        return filled and rescaling.scale_eps(mix.eps, share) and rescaling.absorb(mix.result, share**-0.5)
+
+    def _is_whole_multiple(self, mix: Mix) -> bool:
+        multiple, rest = divmod(Expressions(self.coupling).value(mix.layout, self.growth), mix.layout.size)
+        growing = [dim for dim in dims(mix.layout) if dim in self.growth]
+        return not rest and all(self.growth[dim] == (multiple - 1) * dim.size for dim in growing)
+
+    def _keep_sums(self, dim: Dim, mixes: list[Mix]) -> None:
+        demands = self.demands
+
+        def share_copies(mix: Mix, fill: Fill) -> bool:
+            weights = [port for port in mix.ports if port.value.static]
+            if len(weights) != 1 or len(mix.ports) < 2 or mix.result.static:
+                return False
+            leaf = weights[0].value.leaf
+            if leaf is None or (fill is Fill.SPLIT and leaf.name in self.request.protect):
+                return False
+            is_plain = weights[0].value.flow is None or not weights[0].value.flow.gates
+            others = [port for port in mix.ports if port is not weights[0]]
+            return is_plain and all(demands.copy(port, dim) for port in others) and demands.assign(weights[0], dim, fill)
+
+        if self.request.init == "split" and demands.attempt(lambda: all(share_copies(m, Fill.SPLIT) for m in mixes)):
+            return
+        for mix in mixes:
+            # Several copies with equal outgoing weights would stay equal for ever.
+            many_copies = dim in self._copied and self.growth[dim] > dim.size
+            if many_copies and demands.attempt(lambda mix=mix: share_copies(mix, Fill.BALANCED)):  # type: ignore[misc]
+                continue
+            ports = sorted(mix.ports, key=lambda port: (not port.value.static, _is_parameter(port) and mix.result.static))
+            if not any(demands.zero(port, dim, for_free=free) for free in (True, False) for port in ports):
+                self._refuse(dim, mix, "adds up channels that can't start at zero and still learn")
+                return
+
+    def _is_alive(self, mix: Mix, dim: Dim) -> bool:
+        """A product of two zeros gives neither a gradient; a bias on the way can mend that."""
+        zeros = [port for port in mix.ports if self._starts_at_zero(port, dim)]
+        return len(zeros) < 2 or any(self._add_offset(port, dim) for port in zeros if not port.value.static)
+
+    def _starts_at_zero(self, port: Port, dim: Dim) -> bool:
+        flow, leaf = port.value.flow, port.value.leaf
+        if flow is None:
+            return leaf is not None and self._exact_fill(leaf, port.axis, dim) is Fill.ZERO
+        if (port, dim) not in self._is_zero:
+            self._is_zero[port, dim] = all(self._term_is_zero(port, dim, term) for term in flow.terms)
+        return self._is_zero[port, dim]
+
+    def _term_is_zero(self, port: Port, dim: Dim, term: Any) -> bool:
+        found = [(factor, inner) for factor in term for inner in carriers(port, dim, factor)]
+        if not found:
+            return port.value.flow is not None and port.value.flow.side_by_side
+        return any(
+            (isinstance(factor, Centred) and self.demands.is_mean(inner, dim)) or self._starts_at_zero(inner, dim)
+            for factor, inner in found
+        )
+
+    def _add_offset(self, port: Port, dim: Dim) -> bool:
+        flow, leaf = port.value.flow, port.value.leaf
+        if flow is None:
+            is_offset = leaf is not None and leaf.trainable and leaf.role in (Role.SHIFT, Role.BIAS)
+            return is_offset and self.demands.assign(port, dim, Fill.POSITIVE)
+        if self.demands.is_zero(port, dim):
+            return False
+        factors = [factor for term in flow.terms[::-1] for factor in term if not isinstance(factor, Centred)]
+        return any(self._add_offset(inner, dim) for factor in factors for inner in carriers(port, dim, factor))
+
+
+def _is_parameter(port: Port) -> bool:
+    return port.value.leaf is None or port.value.leaf.trainable

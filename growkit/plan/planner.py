@@ -1,0 +1,154 @@
+"""Decide how far each group grows, and write that down as a step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from fractions import Fraction
+from typing import Any
+
+from torch import nn
+
+from growkit.couple.config import tie_to_config
+from growkit.couple.coupler import couple
+from growkit.couple.groups import ChannelGroup, find_groups
+from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold
+from growkit.couple.layout import Dim, dims, hold, hold_of
+from growkit.couple.values import Value
+from growkit.errors import NothingToGrowError, RequestError
+from growkit.plan.attributes import changed_attributes
+from growkit.plan.fills import Fills
+from growkit.plan.request import Request, matching
+from growkit.plan.runs import interface_growth, tensor_growth
+from growkit.plan.steps import Widen
+from growkit.trace.recorder import Trace
+
+# Arithmetic on sizes can tie them in ratios that only absurd growth satisfies.
+_LARGEST_STEP = 8
+
+
+class Planner:
+    def __init__(
+        self, model: nn.Module, trace: Trace, request: Request, *, by_config: bool, whole_multiples: bool = False
+    ) -> None:
+        self.request, self.whole_multiples = request, whole_multiples
+        self.coupling = couple(model, trace, open_inputs=request.inputs > 0, open_outputs=request.outputs > 0)
+        self.eps_fields = tie_to_config(model, self.coupling) if by_config else None
+        self.groups, self.sizes = find_groups(self.coupling)
+        self.growth: dict[Any, int] = {}
+        # The model's own inputs and outputs grow by exactly what was asked.
+        self.exact_amounts = {
+            **self._open(self.coupling.inputs, request.inputs, MODEL_INPUT, "input channels"),
+            **self._open(self.coupling.outputs, request.outputs, MODEL_OUTPUT, "outputs"),
+        }
+        self._hold_unread()
+        self._select()
+
+    def _open(self, values: list[Value], amount: int, why: Hold, what: str) -> dict[Dim, int]:
+        if not amount:
+            return {}
+        stored = {dim for leaf in self.coupling.leaves.values() for axis in leaf.axes for dim in dims(axis)}
+        opened = {}
+        for axis in (axis for value in values for axis in value.axes):
+            free = [dim for dim in dims(axis) if dim in stored and not dim.hold]
+            if free and free[-1].size == axis.size:
+                opened[free[-1]] = amount
+            else:
+                hold(axis, why if free or not hold_of(axis).cause else hold_of(axis))
+        if not opened:
+            held = [hold_of(axis) for value in values for axis in value.axes if set(dims(axis)) & stored]
+            reason = held[0].reason if held else "no layer's weight has an axis for them alone"
+            raise NothingToGrowError(f"can't add {what}: {reason}")
+        return opened
+
+    def _hold_unread(self) -> None:
+        read = {dim for mix in self.coupling.mixes for dim in dims(mix.layout)}
+        for group in self.groups:
+            if not group.dim.hold and group.dim not in read and group.dim not in self.exact_amounts:
+                hold(group.dim, Hold(Cause.UNUSED, "no layer reads it"))
+
+    def _select(self) -> None:
+        layers = dict.fromkeys(leaf.layer for leaf in self.coupling.leaves.values())
+        skipped, chosen = matching(self.request.skip, layers), matching(self.request.only, layers)
+        for group in self.groups:
+            if not group.dim.hold and skipped.intersection(group.layers):
+                hold(group.dim, Hold(Cause.CHOICE, "it touches a skipped layer"))
+        self.sizes.solve()
+        wanted = [
+            group
+            for group in self.groups
+            if group.dim in self.exact_amounts
+            or (self.request.widens_hidden and (not chosen or chosen.intersection(group.writers)))
+        ]
+        roots = {root for dim in (*(g.dim for g in wanted), *self.exact_amounts) for root in self.sizes.roots_of(dim)}
+        for group in self.groups:
+            for root in self.sizes.roots_of(group.dim).keys() - roots:
+                hold(root, Hold(Cause.CHOICE, "it was not chosen"))
+
+    def step_of(self, group: ChannelGroup) -> int:
+        """The least number of channels by which the group can grow."""
+        roots = self.sizes.roots_of(group.dim)
+        return min((int(rate * self._steps.get(root, 1) * group.unit) for root, rate in roots.items()), default=0)
+
+    def _amounts(self) -> dict[Dim, int]:
+        self._steps = self.sizes.steps()
+        led: dict[Dim, list[tuple[ChannelGroup, Fraction]]] = defaultdict(list)
+        for group in self.groups:
+            if len(roots := self.sizes.roots_of(group.dim)) == 1:
+                ((root, rate),) = roots.items()
+                led[root].append((group, rate))
+        amounts = {root: self._amount(root, groups) for root, groups in led.items()}
+        for dim, amount in self.exact_amounts.items():
+            for root, rate in self.sizes.roots_of(dim).items():
+                amounts[root] = int(amount / rate)
+        return amounts
+
+    def _amount(self, root: Dim, groups: list[tuple[ChannelGroup, Fraction]]) -> int:
+        step, multiple = self._steps.get(root, 1), self.request.multiple_of
+        if self.whole_multiples:
+            step = self._steps[root] = math.lcm(step, root.size)
+        least = max(math.ceil(self.request.wanted(group.width) / (rate * step * group.unit)) for group, rate in groups)
+        for count in range(least, least + multiple):
+            if all((group.width + count * step * rate * group.unit) % multiple == 0 for group, rate in groups):
+                return count * step
+        raise RequestError(
+            f"{groups[0][0].name} is {groups[0][0].width} wide and grows in steps of {self.step_of(groups[0][0])}, "
+            f"so it can't become a multiple of {multiple}; skip it or choose another multiple"
+        )
+
+    def settle(self, part: Collection[Dim] | None = None, *, may_copy: bool = True) -> Fills:
+        """Fix the amounts, holding what turns out to have no exact growth. `part` limits the roots that grow."""
+        while True:
+            self.sizes.solve()
+            amounts = {root: n for root, n in self._amounts().items() if part is None or root in part}
+            absurd = [root for root in amounts if self._steps.get(root, 1) > _LARGEST_STEP * root.size]
+            for root in absurd:
+                hold(root, Hold(Cause.FIXED_SIZE, "the model's arithmetic on its size allows no sensible step"))
+            self.amounts, self.growth = amounts, self.sizes.spread(amounts)
+            if absurd or self.sizes.repair(self.growth):
+                continue
+            fills = Fills(self.coupling, self.growth, self.request, may_copy)
+            if not fills.refused:
+                return fills
+            for dim, why in fills.refused.items():
+                hold(dim, why)
+
+    def plan(self, part: Collection[Dim] | None = None) -> Widen:
+        fills = self.settle(part)
+        for dim, amount in self.exact_amounts.items():
+            if part is None and self.growth.get(dim) != amount:
+                reason = dim.hold.reason if dim.hold else "the model's code ties their number to other sizes"
+                raise NothingToGrowError(f"can't add {amount} inputs or outputs: {reason}")
+        growths = {name: tensor_growth(leaf, self.growth, fills) for name, leaf in self.coupling.leaves.items()}
+        return Widen(
+            tensors={name: growth for name, growth in growths.items() if growth},
+            attributes=changed_attributes(self.coupling, self.groups, self.growth, fills.rescaling.eps, self.eps_fields),
+            seed=self.request.seed,
+            inputs=_grown(self.coupling.inputs, self.growth),
+            outputs=_grown(self.coupling.outputs, self.growth),
+            request=asdict(self.request),
+        )
+
+
+def _grown(values: list[Value], growth: Mapping[Any, int]) -> dict[int, Any]:
+    return {index: grown for index, value in enumerate(values) if (grown := interface_growth(value, growth))}

@@ -1,0 +1,86 @@
+"""What the user asks for, checked once."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from numbers import Integral, Real
+from typing import Any
+
+from growkit.errors import RequestError
+from growkit.options import INITS, STRATEGIES
+
+
+@dataclass(frozen=True)
+class Request:
+    channels: int | None = None
+    ratio: float | None = None
+    multiple_of: int = 1
+    outputs: int = 0
+    inputs: int = 0
+    init: str = "preserve"
+    strategy: str = "widen"
+    seed: int = 0
+    only: Sequence[str] = ()
+    skip: Sequence[str] = ()
+    # Keep a transformers model describable by its config.
+    native: bool = True
+    # Tensors whose old values may not be rewritten.
+    protect: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("only", "skip", "protect"):
+            value = getattr(self, name) or ()
+            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+        for name, least in (("channels", 1), ("multiple_of", 1), ("outputs", 0), ("inputs", 0), ("seed", 0)):
+            if name != "channels" or self.channels is not None:
+                object.__setattr__(self, name, _whole(name, getattr(self, name), least))
+        if self.ratio is not None:
+            if not isinstance(self.ratio, Real) or not 1 < self.ratio < math.inf:
+                raise RequestError(f"ratio is the new width over the old, and must be above 1; got {self.ratio!r}")
+            object.__setattr__(self, "ratio", float(self.ratio))
+        for name, choices in (("init", INITS), ("strategy", STRATEGIES)):
+            if getattr(self, name) not in choices:
+                raise RequestError(f"unknown {name} {getattr(self, name)!r}; choose from {', '.join(choices)}")
+        if self.channels is not None and self.ratio is not None:
+            raise RequestError("give channels or ratio, not both")
+        has_amount = self.widens_hidden or self.outputs or self.inputs
+        if self.strategy == "widen" and not has_amount:
+            raise RequestError("say how much to grow: channels, ratio, outputs or inputs")
+        if self.strategy != "widen" and (has_amount or self.init not in ("preserve", "random")):
+            raise RequestError(
+                f"{self.strategy} growth adds whole layers: it takes no amount, and its init is preserve or random"
+            )
+
+    @property
+    def widens_hidden(self) -> bool:
+        return self.channels is not None or self.ratio is not None
+
+    @property
+    def is_exact(self) -> bool:
+        return self.init != "random"
+
+    def wanted(self, width: int) -> int:
+        """The channels to add to a group of this width, before any rounding."""
+        if self.ratio is not None:
+            return max(1, math.ceil(round(width * (self.ratio - 1), 6)))
+        return self.channels or 0
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise RequestError(f"{name} must be a whole number of at least {least}; got {value!r}")
+    return int(value)
+
+
+def matching(patterns: Sequence[str], layers: Iterable[str]) -> set[str]:
+    """The layers that a pattern names, or that lie inside a module that it names."""
+    names, found = list(layers), set()
+    for pattern in patterns:
+        matches = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+        if not matches:
+            close = get_close_matches(pattern, names, n=1)
+            raise RequestError(f"no layer matches {pattern!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+        found |= matches
+    return found

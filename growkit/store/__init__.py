@@ -1,0 +1,1 @@
+"""Step 6: read checkpoints, find their architecture, and write grown models."""

@@ -1,0 +1,1 @@
+def suggest_architecture(m): return None

@@ -1,0 +1,1 @@
+"""Step 1: record one real forward pass as a torch.fx graph."""

@@ -1,0 +1,264 @@
+"""Write a torch.fx graph while the model really runs.
+
+Symbolic tracing fails on any `if` about a shape, and torch.export bakes sizes in. Watching a real call
+works for nearly every model, at the price of seeing one path through it.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from growkit.errors import TraceError, first_line
+from growkit.trace import attributes
+from growkit.trace.borrow import borrowed, named_tensors
+from growkit.trace.example import Example, output_tensors
+from growkit.trace.operations import operation_name
+from growkit.trace.sizes import Arithmetic, AxisOf, Guard, GuardLog, logging_guards, plain, traced
+
+# They return no tensor, yet depend on every entry of one.
+_READS_ALL = frozenset({"setitem", "tolist", "numpy", "array", "dlpack"})
+
+
+@dataclass
+class Trace:
+    graph: fx.Graph
+    guards: list[Guard]
+    outputs: list[fx.Node]
+    called_modules: set[str]
+    # Modules that have to be in train mode for auxiliary heads to run.
+    train_modules: list[str]
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, whole: Collection[type]) -> None:
+        super().__init__()
+        self.model = model
+        self.whole = tuple(whole)
+        self.graph = fx.Graph()
+        self.log = GuardLog()
+        self.called: set[str] = set()
+        self.state_names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        self.state_nodes: dict[str, fx.Node] = {}
+        self.module_paths = {id(module): path for path, module in model.named_modules()}
+        self.nodes: dict[int, tuple[weakref.ref[torch.Tensor], fx.Node]] = {}
+        self.calls: Counter[str] = Counter()
+        self.opaque_depth = 0
+        self.thread = threading.get_ident()
+
+    def run(self, example: Example) -> list[fx.Node]:
+        self.nodes.clear()
+        example = example.cloned()
+        for tensor in example.tensors():
+            self._bind(tensor, self._add("placeholder", f"input_{len(self.graph.nodes)}", "input"))
+        with ExitStack() as stack:
+            hooks = nn.modules.module
+            stack.enter_context(hooks.register_module_forward_pre_hook(self._enter_module))
+            stack.enter_context(
+                hooks.register_module_forward_hook(self._leave_module, with_kwargs=True, always_call=True)
+            )
+            stack.enter_context(self._watching_autograd_functions())
+            stack.enter_context(logging_guards(self.log))
+            stack.enter_context(self)
+            result = example.call(self.model)
+        return [self._node(tensor) for tensor in output_tensors(result)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.log.paused:
+            return func(*args, **kwargs)
+        name = operation_name(func)
+        self.calls[name] += 1
+        self.log.paused = True
+        try:
+            result = func(*args, **kwargs)
+            if self.opaque_depth:
+                return result
+            if name in ("shape", "size", "numel"):
+                return self._traced_size(name, args, kwargs)
+            if name in _READS_ALL or _has_tensor(result):
+                self._record(func, name, args, kwargs, args[0] if name == "setitem" else result)
+            return result
+        finally:
+            self.log.paused = False
+
+    def _traced_size(self, name: str, args: Any, kwargs: Any) -> Any:
+        node = self._node(args[0])
+        sizes = [traced(size, AxisOf(node, axis)) for axis, size in enumerate(args[0].shape)]
+        if name == "numel":
+            return math.prod(sizes)
+        axis = args[1] if len(args) > 1 else kwargs.get("dim")
+        return torch.Size(sizes) if axis is None else sizes[axis]
+
+    def _record(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        def to_node(item: Any) -> Any:
+            return self._node(item) if isinstance(item, torch.Tensor) else item
+
+        args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), to_node)  # type: ignore[misc]
+        node = self._add("call_function", func, name.rpartition(".")[2], args, kwargs)
+        node.meta.update(operation=name, ordinal=self.calls[name])
+        if isinstance(result, torch.Tensor):
+            self._bind(result, node)
+            return
+        node.meta["results"] = []
+        for index, item in enumerate(result if isinstance(result, tuple | list) else ()):
+            if isinstance(item, torch.Tensor):
+                part = self._add("call_function", operator.getitem, "part", (node, index))
+                node.meta["results"].append(self._bind(item, part))
+
+    def _add(self, kind: str, target: Any, name: str, args: Any = (), kwargs: Any = None) -> fx.Node:
+        node = self.graph.create_node(kind, target, args, kwargs, name=name)
+        node.meta["module"] = self.log.modules[-1]
+        return node
+
+    def _bind(self, tensor: torch.Tensor, node: fx.Node) -> fx.Node:
+        node.meta.update(shape=() if tensor.is_nested else tuple(tensor.shape), dtype=tensor.dtype)
+        self.nodes[id(tensor)] = (weakref.ref(tensor), node)
+        return node
+
+    def _node(self, tensor: torch.Tensor) -> fx.Node:
+        known = self.nodes.get(id(tensor))
+        if known is not None and known[0]() is tensor:
+            return known[1]
+        name = self.state_names.get(id(tensor))
+        if name is None:
+            node = self._add("get_attr", "_unknown", "unknown")
+            node.meta["unknown"] = True
+        elif (node := self.state_nodes.get(name)) is None:  # type: ignore[assignment]
+            node = self.state_nodes[name] = self._add("get_attr", name, name.replace(".", "_"))
+        return self._bind(tensor, node)
+
+    def _record_whole(self, target: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        """Record, as one operation, a call whose inside was not watched."""
+        if not self.opaque_depth and not self.log.paused:
+            self.log.paused = True
+            try:
+                parts = result if isinstance(result, torch.Tensor) else list(output_tensors(result))
+                self._record(target, name, args, kwargs, parts)
+            finally:
+                self.log.paused = False
+
+    def _is_whole(self, module: nn.Module) -> bool:
+        return isinstance(module, torch.jit.ScriptModule) or type(module) in self.whole
+
+    def _enter_module(self, module: nn.Module, args: Any) -> None:
+        if threading.get_ident() == self.thread:
+            path = self.module_paths.get(id(module), self.log.modules[-1])
+            self.log.modules.append(path)
+            self.called.add(path)
+            self.opaque_depth += self._is_whole(module)
+
+    def _leave_module(self, module: nn.Module, args: Any, *kwargs_and_result: Any) -> None:
+        if threading.get_ident() != self.thread:
+            return
+        if self._is_whole(module):
+            self.opaque_depth -= 1
+            # After an exception torch calls the hook without the keyword arguments.
+            if len(kwargs_and_result) == 2:
+                kwargs, result = kwargs_and_result
+                scripted = isinstance(module, torch.jit.ScriptModule)
+                name = "TorchScript" if scripted else type(module).__name__
+                self._record_whole(type(module), name, args, {**named_tensors(module), **kwargs}, result)
+        self.log.modules.pop()
+
+    @contextmanager
+    def _watching_autograd_functions(self) -> Iterator[None]:
+        """A custom backward pass may assume sizes that its forward pass does not show."""
+        # Patched on the base class, so that references to `apply` taken earlier are caught too.
+        base: Any = torch.autograd.Function.__mro__[1]
+
+        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+            original: Callable[..., Any] = super(base, cls).apply  # type: ignore[arg-type]
+            if threading.get_ident() != self.thread or cls is CheckpointFunction:
+                return original(*args, **kwargs)
+            self.opaque_depth += 1
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                self.opaque_depth -= 1
+            self._record_whole(cls, cls.__name__, args, kwargs, result)
+            return result
+
+        base.apply = classmethod(apply)
+        try:
+            yield
+        finally:
+            del base.apply
+
+
+def _has_tensor(result: Any) -> bool:
+    if isinstance(result, tuple | list):
+        return any(isinstance(item, torch.Tensor) for item in result)
+    return isinstance(result, torch.Tensor)
+
+
+def set_training(model: nn.Module, paths: Collection[str]) -> None:
+    """Put just these modules in train mode: their children, BatchNorm among them, stay as they are."""
+    for path in paths:
+        model.get_submodule(path).training = True
+
+
+def _trace_training(recorder: _Recorder, example: Example, trace: Trace) -> None:
+    """Add a second pass if it reaches parameters that eval mode left out, such as auxiliary heads."""
+    model = recorder.model
+    untouched = [name for name, _ in model.named_parameters() if name not in recorder.state_nodes]
+    prefixes = {name[:end] for name in untouched for end, letter in enumerate(name) if letter == "."}
+    paths = [path for path, _ in model.named_modules() if path == "" or path in prefixes]
+    paths = [path for path in paths if path in recorder.called]
+    if not untouched:
+        return
+    nodes, guards, called = len(trace.graph.nodes), len(trace.guards), set(recorder.called)
+    set_training(model, paths)
+    try:
+        outputs = recorder.run(example)
+    except Exception:
+        # Train mode often needs targets; the parameters then count as unused.
+        outputs = []
+    if outputs and any(name in recorder.state_nodes for name in untouched):
+        trace.outputs += outputs
+        trace.train_modules = paths
+        return
+    for node in reversed(list(trace.graph.nodes)[nodes:]):
+        trace.graph.erase_node(node)
+    del trace.guards[guards:]
+    trace.called_modules = called
+
+
+def _only_picks_a_kernel(model: nn.Module, guard: Guard) -> bool:
+    """torch's attention layers test for an even number of heads, to choose between equivalent paths."""
+    is_parity = isinstance(guard.left, Arithmetic) and guard.left.apply is operator.mod
+    return is_parity and type(model.get_submodule(guard.module)).__module__.startswith("torch.nn.")
+
+
+def trace_model(model: nn.Module, example: Example, whole: Collection[type] = ()) -> Trace:
+    """Trace the model in eval mode and leave it as it was. Modules of a `whole` type are one operation."""
+    with borrowed(model):
+        for path, owner in list(attributes.owners(model)):
+            attributes.label(path, owner)
+        recorder = _Recorder(model, whole)
+        try:
+            outputs = recorder.run(example)
+        except Exception as error:
+            shapes = ", ".join(str([plain(size) for size in t.shape]) for t in example.tensors())
+            raise TraceError(
+                f"the model does not run on inputs of shape {shapes} ({first_line(error)})"
+            ) from error
+        if not outputs:
+            raise TraceError("the model returns no tensor, so there is nothing to keep the same")
+        trace = Trace(recorder.graph, recorder.log.guards, outputs, recorder.called, [])
+        _trace_training(recorder, example, trace)
+    trace.guards = [guard for guard in trace.guards if not _only_picks_a_kernel(model, guard)]
+    trace.graph.output(tuple(trace.outputs))
+    return trace

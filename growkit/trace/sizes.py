@@ -1,0 +1,160 @@
+"""Numbers that remember where they came from.
+
+In `x.view(B, self.heads, -1)` growth has to change an attribute; in `x.view(-1, 512)` it can change
+nothing. During a trace, module attributes and tensor sizes are replaced by these subclasses, so each
+size argument arrives with the expression that made it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from torch import fx
+
+
+class Attribute(NamedTuple):
+    """A number stored on the model, such as `blocks.0.attn.num_heads`."""
+
+    path: str
+
+
+class AxisOf(NamedTuple):
+    node: fx.Node
+    axis: int
+
+
+class Arithmetic(NamedTuple):
+    apply: Callable[[Any, Any], Any]
+    left: Origin
+    right: Origin
+
+
+Origin = Attribute | AxisOf | Arithmetic | int | float
+
+
+class Guard(NamedTuple):
+    """A comparison that steered the model's Python code, and must come out the same after growth."""
+
+    compare: Callable[[Any, Any], bool]
+    left: Origin
+    right: Origin
+    module: str
+
+
+@dataclass
+class GuardLog:
+    guards: list[Guard] = field(default_factory=list)
+    modules: list[str] = field(default_factory=lambda: [""])
+    paused: bool = False
+
+
+_log: ContextVar[GuardLog | None] = ContextVar("growkit_guard_log", default=None)
+
+_OPPOSITE = {
+    operator.eq: operator.ne,
+    operator.ne: operator.eq,
+    operator.lt: operator.ge,
+    operator.ge: operator.lt,
+    operator.gt: operator.le,
+    operator.le: operator.gt,
+}
+
+
+@contextmanager
+def logging_guards(log: GuardLog) -> Iterator[None]:
+    token = _log.set(log)
+    try:
+        yield
+    finally:
+        _log.reset(token)
+
+
+def _guard(compare: Callable[[Any, Any], bool], left: Origin, right: Origin) -> None:
+    log = _log.get()
+    if log is not None and not log.paused:
+        log.guards.append(Guard(compare, left, right, log.modules[-1]))
+
+
+class Traced:
+    """Mixin of TracedInt and TracedFloat."""
+
+    origin: Origin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class TracedInt(Traced, int):
+    __hash__ = int.__hash__
+
+    def __float__(self) -> float:
+        # `math.sqrt(width)` ends here, and whatever it feeds has to keep its value.
+        _guard(operator.eq, self.origin, plain(self))
+        return float(plain(self))
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+
+class TracedFloat(Traced, float):
+    __hash__ = float.__hash__
+
+
+def traced(number: int | float, origin: Origin) -> Any:
+    result = TracedInt(number) if isinstance(number, int) else TracedFloat(number)
+    result.origin = origin
+    return result
+
+
+def plain(number: Any) -> Any:
+    return number.real if isinstance(number, TracedInt | TracedFloat) else number
+
+
+def origin_of(number: Any) -> Origin:
+    return number.origin if isinstance(number, Traced) else number
+
+
+def traced_numbers(value: Any) -> Iterator[Traced]:
+    """The traced numbers anywhere in a call's arguments."""
+    if isinstance(value, Traced):
+        yield value
+    elif isinstance(value, slice):
+        yield from traced_numbers((value.start, value.stop, value.step))
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from traced_numbers(item)
+
+
+def _arithmetic(apply: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        left, right = (other, self) if reflected else (self, other)
+        result = apply(plain(left), plain(right))
+        return traced(result, Arithmetic(apply, origin_of(left), origin_of(right)))
+
+    return method
+
+
+def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        result = compare(plain(self), plain(other))
+        _guard(compare if result else _OPPOSITE[compare], self.origin, origin_of(other))
+        return result
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "floordiv", "truediv", "mod", "pow"):
+    setattr(Traced, f"__{_name}__", _arithmetic(getattr(operator, _name), reflected=False))
+    setattr(Traced, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
+for _compare in _OPPOSITE:
+    setattr(TracedInt, f"__{_compare.__name__}__", _comparison(_compare))
+setattr(Traced, "__neg__", lambda self: 0 - self)  # noqa: B010
