@@ -74,11 +74,17 @@ def expand(
     request = Request(channels, ratio, multiple_of, outputs, inputs, init, strategy, seed, only, skip, native)
     if (init == "gradmax") != (batches is not None):
         raise RequestError('init="gradmax" and batches= go together')
-    data = None if batches is None else (list(itertools.islice(batches, _GRADMAX_BATCHES)), loss or _cross_entropy)
+    data = (
+        None
+        if batches is None
+        else (list(itertools.islice(batches, _GRADMAX_BATCHES)), loss or _cross_entropy)
+    )
     example = Example.of(example_inputs)
     growth = prepare(core_of(model), example, request, strict=strict, data=data)
     if failed := [group.name for group in growth.report.groups if group.cause == "verification"]:
-        warnings.warn(f"growkit held {len(failed)} group(s) that failed verification: {', '.join(failed)}", stacklevel=2)
+        warnings.warn(
+            f"growkit held {len(failed)} group(s) that failed verification: {', '.join(failed)}", stacklevel=2
+        )
     return commit(model, example, growth, inplace=inplace, optimizer=optimizer)
 
 
@@ -89,7 +95,12 @@ def _cross_entropy(model: nn.Module, batch: Any) -> torch.Tensor:
 
 
 def commit(
-    model: Model, example: Example, growth: Growth, *, inplace: bool, optimizer: torch.optim.Optimizer | None = None
+    model: Model,
+    example: Example,
+    growth: Growth,
+    *,
+    inplace: bool,
+    optimizer: torch.optim.Optimizer | None = None,
 ) -> Model:
     """Put a prepared growth into effect. Everything that can be refused is, before anything changes."""
     core = unwrap(model)
@@ -101,7 +112,9 @@ def commit(
     install(unwrap(grown), growth.step, growth.tensors if inplace else {})
     refresh_wrappers(grown)
     inputs = history.inputs if history.steps else describe_inputs(example)
-    replace(history, steps=(*history.steps, growth.step), inputs=inputs, report=asdict(growth.report)).attach(unwrap(grown))
+    replace(history, steps=(*history.steps, growth.step), inputs=inputs, report=asdict(growth.report)).attach(
+        unwrap(grown)
+    )
     if optimizer is not None:
         carry_optimizer(optimizer, parameters, dict(unwrap(grown).named_parameters()), growth.step)
     return grown
@@ -115,7 +128,9 @@ def report(model: nn.Module) -> Report:
     return Report.from_dict(history.report)
 
 
-def carry(model: nn.Module, tensors: Mapping[str, torch.Tensor], fill: float | str = 0) -> dict[str, torch.Tensor]:
+def carry(
+    model: nn.Module, tensors: Mapping[str, torch.Tensor], fill: float | str = 0
+) -> dict[str, torch.Tensor]:
     """Take tensors shaped like the parameters (an EMA copy, a Fisher diagonal, masks) through the last growth.
 
     Args:
@@ -146,7 +161,9 @@ def carry(model: nn.Module, tensors: Mapping[str, torch.Tensor], fill: float | s
             carried[key] = tensor
         elif isinstance(fill, str):
             is_old = carry_tensor(torch.ones_like(tensor, dtype=torch.bool), growth)
-            carried[key] = torch.where(is_old, carry_tensor(growth.rescaled(tensor), growth), weights.to(tensor))
+            carried[key] = torch.where(
+                is_old, carry_tensor(growth.rescaled(tensor), growth), weights.to(tensor)
+            )
         else:
             carried[key] = carry_tensor(tensor, growth, fill)
     if not isinstance(step, Widen) and tensors:

@@ -99,7 +99,12 @@ def _count(model: nn.Module) -> int:
 
 class _Trial:
     def __init__(
-        self, model: nn.Module, example: Example, trace: Trace, request: Request, data: tuple[Sequence[Any], Loss] | None
+        self,
+        model: nn.Module,
+        example: Example,
+        trace: Trace,
+        request: Request,
+        data: tuple[Sequence[Any], Loss] | None,
     ) -> None:
         self.model, self.example, self.trace, self.request, self.data = model, example, trace, request, data
         self.reference = Reference(model, example, trace.train_modules)
@@ -133,7 +138,11 @@ class _Trial:
         with borrowed(self.model):
             try:
                 reference = Reference(self.model, promote(self.model, self.example, torch.float64))
-                install(self.model, step, grow_tensors(named_tensors(self.model), step) if isinstance(step, Widen) else {})
+                install(
+                    self.model,
+                    step,
+                    grow_tensors(named_tensors(self.model), step) if isinstance(step, Widen) else {},
+                )
                 return reference.difference(self.model, [step])
             except Exception:
                 return math.inf
@@ -142,12 +151,16 @@ class _Trial:
         with self.installed(step, tensors) as grown:
             after = _count(grown)
         if unused := unused_parameters(self.model, self.trace):
-            self.notes.append(f"the forward pass never touched these, so they keep their size: {some(unused)}")
+            self.notes.append(
+                f"the forward pass never touched these, so they keep their size: {some(unused)}"
+            )
         if self.tolerance < found:
             self.notes.append("that difference is float32 rounding: in float64 it is below 1e-6")
         layers = [] if isinstance(step, Widen) else list(step.layers)
         request = self.request
-        return Report(request.strategy, request.init, groups, _count(self.model), after, found, None, layers, self.notes)
+        return Report(
+            request.strategy, request.init, groups, _count(self.model), after, found, None, layers, self.notes
+        )
 
     def add_layers(self) -> Growth:
         step = plan_layers(self.model, self.trace, self.request)
@@ -173,7 +186,9 @@ class _Trial:
         tensors = grow_tensors(named_tensors(self.model), step)
         if self.request.init not in ("random", "zero"):
             # A constant example, such as zeros, shows nothing of what a row does.
-            is_flat = any(t.is_floating_point() and t.numel() > 1 and not t.std() for t in self.example.tensors())
+            is_flat = any(
+                t.is_floating_point() and t.numel() > 1 and not t.std() for t in self.example.tensors()
+            )
             probe = widen_example(self.reference.cases[-1][0] if is_flat else self.example, step)
             with self.installed(step, tensors) as grown:
                 try:
@@ -182,7 +197,10 @@ class _Trial:
                     return tensors  # Verification meets the same error, and finds its cause.
                 if self.data:
                     batches, loss = self.data
-                    raised = [map_tensors(b, lambda t: t.float() if t.is_floating_point() and t.itemsize < 4 else t) for b in batches]
+                    raised = [
+                        map_tensors(b, lambda t: t.float() if t.is_floating_point() and t.itemsize < 4 else t)
+                        for b in batches
+                    ]
                     maximise_gradient(grown, step, tensors, raised, loss)
         return tensors
 
@@ -198,7 +216,9 @@ class _Trial:
 
         overall, roots = self.failure, list(planner.amounts)
         if not passes([]):
-            raise VerificationError(f"the model gives another result on each call, even in eval mode: {self.failure}")
+            raise VerificationError(
+                f"the model gives another result on each call, even in eval mode: {self.failure}"
+            )
         faults = find_faults(roots, passes)
         names = [group.name for group in planner.groups if planner.sizes.roots_of(group.dim).keys() & faults]
         if strict:
@@ -214,5 +234,9 @@ def _changes(planner: Planner) -> list[GroupChange]:
         why, added = group.dim.hold, planner.growth.get(group.dim, 0) * group.unit
         asked = planner.exact_amounts.get(group.dim) or planner.request.wanted(group.width)
         reason, cause = (why.reason, why.cause.name.lower()) if why else (None, None)
-        changes.append(GroupChange(group.name, group.width, group.width + added, asked, planner.step_of(group), reason, cause))
+        changes.append(
+            GroupChange(
+                group.name, group.width, group.width + added, asked, planner.step_of(group), reason, cause
+            )
+        )
     return changes

@@ -53,11 +53,15 @@ def make_inputs(specs: list[InputSpec]) -> Example:
     generator = torch.Generator().manual_seed(0)
     # Zero and one are valid as token ids and as mask entries alike.
     tensors = [
-        torch.randn(spec.shape, generator=generator) if spec.is_float else torch.randint(2, spec.shape, generator=generator)
+        torch.randn(spec.shape, generator=generator)
+        if spec.is_float
+        else torch.randint(2, spec.shape, generator=generator)
         for spec in specs
     ]
     named = list(zip(specs, tensors, strict=True))
-    return Example(tuple(t for s, t in named if s.keyword is None), {s.keyword: t for s, t in named if s.keyword})
+    return Example(
+        tuple(t for s, t in named if s.keyword is None), {s.keyword: t for s, t in named if s.keyword}
+    )
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,9 @@ class History:
         )
 
     def attach(self, model: nn.Module) -> None:
-        vars(model)[_ATTRIBUTE] = json.dumps({**self.to_dict(), "confirmed": self.confirmed, "report": self.report})
+        vars(model)[_ATTRIBUTE] = json.dumps(
+            {**self.to_dict(), "confirmed": self.confirmed, "report": self.report}
+        )
 
 
 def history_of(model: nn.Module) -> History | None:

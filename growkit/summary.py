@@ -72,7 +72,9 @@ class Report:
 def plain_table(*columns: str) -> Table:
     table = Table(box=None, pad_edge=False)
     for column in columns:
-        table.add_column(column, justify="right" if column in ("Groups", "Width", "Step") else "left", overflow="fold")
+        table.add_column(
+            column, justify="right" if column in ("Groups", "Width", "Step") else "left", overflow="fold"
+        )
     return table
 
 
@@ -82,7 +84,11 @@ def _grown_table(groups: Sequence[GroupChange]) -> Table:
         alike[group.before, group.after, group.asked, group.step].append(group.name)
     table = plain_table("Groups", "Width", "Rounding", "Grown")
     for (before, after, asked, step), names in alike.items():
-        rounding = "" if after - before == asked else f"+{asked} to +{after - before}" + f" (step {step})" * (step > 1)
+        rounding = (
+            ""
+            if after - before == asked
+            else f"+{asked} to +{after - before}" + f" (step {step})" * (step > 1)
+        )
         table.add_row(str(len(names)), f"{before} -> {after}", rounding, Text(some(names, 2)))
     return table
 
@@ -96,5 +102,7 @@ def held_table(held: Sequence[tuple[str, int, str]]) -> Table:
     for groups in alike.values():
         widths = sorted({width for _, width, _ in groups})
         shown = str(widths[0]) if len(widths) == 1 else f"{widths[0]}..{widths[-1]}"
-        table.add_row(str(len(groups)), shown, Text(some([name for name, _, _ in groups], 1)), Text(groups[0][2]))
+        table.add_row(
+            str(len(groups)), shown, Text(some([name for name, _, _ in groups], 1)), Text(groups[0][2])
+        )
     return table

@@ -37,9 +37,15 @@ def promote(model: nn.Module, example: Example, dtype: torch.dtype = torch.float
     """Raise a borrowed model, and its example, to at least this precision."""
 
     def raised(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to(torch.promote_types(tensor.dtype, dtype)) if tensor.is_floating_point() else tensor
+        return (
+            tensor.detach().to(torch.promote_types(tensor.dtype, dtype))
+            if tensor.is_floating_point()
+            else tensor
+        )
 
-    low = {n: t for n, t in named_tensors(model).items() if t.is_floating_point() and t.itemsize < dtype.itemsize}
+    low = {
+        n: t for n, t in named_tensors(model).items() if t.is_floating_point() and t.itemsize < dtype.itemsize
+    }
     swap_tensors(model, {name: raised(tensor) for name, tensor in low.items()})
     return example.map(raised)
 
@@ -104,7 +110,9 @@ def widen_example(example: Example, step: Step) -> Example:
 
 def old_outputs(outputs: Sequence[torch.Tensor], step: Step) -> list[torch.Tensor]:
     grown = step.outputs if isinstance(step, Widen) else {}
-    return [old_part(tensor, grown[index]) if index in grown else tensor for index, tensor in enumerate(outputs)]
+    return [
+        old_part(tensor, grown[index]) if index in grown else tensor for index, tensor in enumerate(outputs)
+    ]
 
 
 class Reference:

@@ -49,12 +49,21 @@ def calibrate(
     """Adjust `tensors`, which `grown` is using, in place."""
     sites, seen = {}, set()
     for port, leaf, axis in coupling.writers:
-        growth = next((a for a in step.tensors[leaf.name].axes if a.axis == axis), None) if leaf.name in tensors else None
+        growth = (
+            next((a for a in step.tensors[leaf.name].axes if a.axis == axis), None)
+            if leaf.name in tensors
+            else None
+        )
         node = port.value.node
         if growth and node and "ordinal" in node.meta and leaf not in seen and not port.value.static:
             seen.add(leaf)
             if rows := growth.new_positions(Fill.RANDOM):
-                sites[node.meta["operation"], node.meta["ordinal"]] = (port.axis, tensors[leaf.name], axis, rows)
+                sites[node.meta["operation"], node.meta["ordinal"]] = (
+                    port.axis,
+                    tensors[leaf.name],
+                    axis,
+                    rows,
+                )
     if sites:
         example = example.cloned()
         with _Calibrator(sites):

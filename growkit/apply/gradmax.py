@@ -45,7 +45,9 @@ def maximise_gradient(
     zeros = {name: mask for name in live if (mask := _last_fills(step, name, live[name], Fill.ZERO)).any()}
     zeros = {name: mask for name, mask in zeros.items() if live[name].ndim > 1}
     # With the mean fill it is the writers that start without a signal of their own.
-    zeros |= {n: m for n in live if live[n].ndim > 1 and (m := _last_fills(step, n, live[n], Fill.MEAN)).any()}
+    zeros |= {
+        n: m for n in live if live[n].ndim > 1 and (m := _last_fills(step, n, live[n], Fill.MEAN)).any()
+    }
     free = {name: mask for name in live if (mask := _last_fills(step, name, live[name], Fill.RANDOM)).any()}
     if not zeros or not free:
         return
@@ -55,7 +57,9 @@ def maximise_gradient(
         if norm > best:
             best, best_values = norm, {name: live[name].detach()[mask] for name, mask in free.items()}
         for name in free if iteration < _ITERATIONS else ():
-            _turn(live[name].detach(), ascent[name], free[name], step, name, 2.0 * (1 - iteration / _ITERATIONS))
+            _turn(
+                live[name].detach(), ascent[name], free[name], step, name, 2.0 * (1 - iteration / _ITERATIONS)
+            )
     for name, values in best_values.items():
         live[name].detach()[free[name]] = values
 
@@ -72,20 +76,28 @@ def _gradient_norm(
         # The fused kernels have no second derivative.
         with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
             total = torch.stack([loss(model, batch) for batch in batches]).mean()
-            first = torch.autograd.grad(total, [live[n] for n in zeros], create_graph=True, materialize_grads=True)
-            norm = torch.stack([(g * mask).square().sum() for g, mask in zip(first, zeros.values(), strict=True)]).sum()
+            first = torch.autograd.grad(
+                total, [live[n] for n in zeros], create_graph=True, materialize_grads=True
+            )
+            norm = torch.stack(
+                [(g * mask).square().sum() for g, mask in zip(first, zeros.values(), strict=True)]
+            ).sum()
             second = torch.autograd.grad(norm, [live[name] for name in free], materialize_grads=True)
     except Exception as error:
         raise RequestError(f"gradmax could not differentiate the loss twice ({first_line(error)})") from error
     return norm.item(), dict(zip(free, second, strict=True))
 
 
-def _turn(weight: torch.Tensor, ascent: torch.Tensor, free: torch.Tensor, step: Widen, name: str, rate: float) -> None:
+def _turn(
+    weight: torch.Tensor, ascent: torch.Tensor, free: torch.Tensor, step: Widen, name: str, rate: float
+) -> None:
     for axis in step.tensors[name].axes:
         if rows := axis.new_positions(Fill.RANDOM):
             whole, mask = weight.movedim(axis.axis, 0), free.movedim(axis.axis, 0)[rows]
             current = (whole[rows] * mask).reshape(len(rows), -1)
             direction = (ascent.movedim(axis.axis, 0)[rows] * mask).reshape(len(rows), -1)
-            unit = nn.functional.normalize(current, dim=1) + rate * nn.functional.normalize(direction, dim=1, eps=1e-30)
+            unit = nn.functional.normalize(current, dim=1) + rate * nn.functional.normalize(
+                direction, dim=1, eps=1e-30
+            )
             turned = _orthogonal(unit) * current.norm(dim=1, keepdim=True)
             whole[rows] = torch.where(mask, turned.view(mask.shape), whole[rows])

@@ -44,7 +44,9 @@ def add_layers(model: nn.Module, step: AddLayers) -> None:
 
 def _is_input_major(layer: Any) -> bool:
     """Transposed convolutions, and GPT-2's linear layers, store their weight as (inputs, outputs)."""
-    return getattr(layer, "transposed", False) or (layer.weight.ndim == 2 and not isinstance(layer, nn.Linear))
+    return getattr(layer, "transposed", False) or (
+        layer.weight.ndim == 2 and not isinstance(layer, nn.Linear)
+    )
 
 
 def _output_width(layer: Any) -> int:
@@ -63,7 +65,9 @@ def _twin(layer: nn.Module, exact: bool, generator: torch.Generator) -> nn.Modul
     twin._buffers.update(copy.deepcopy(layer._buffers))
     twin._non_persistent_buffers_set.update(layer._non_persistent_buffers_set)
     for name, parameter in layer._parameters.items():
-        twin.register_parameter(name, None if parameter is None else nn.Parameter(torch.zeros_like(parameter)))
+        twin.register_parameter(
+            name, None if parameter is None else nn.Parameter(torch.zeros_like(parameter))
+        )
     if not exact:
         _draw(twin, generator)
     return twin

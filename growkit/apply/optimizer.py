@@ -30,12 +30,16 @@ def check_optimizer(optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]
                 not isinstance(value, torch.Tensor) or value.ndim == 0 or _is_aligned(value, shape)
             )
             if not fits or isinstance(optimizer, torch.optim.LBFGS):
-                raise RequestError(f"can't carry {type(optimizer).__name__}'s state {key!r}: it is not shaped like {name}")
+                raise RequestError(
+                    f"can't carry {type(optimizer).__name__}'s state {key!r}: it is not shaped like {name}"
+                )
 
 
 def _is_aligned(state: torch.Tensor, shape: torch.Size) -> bool:
     """Adafactor keeps rows and columns apart, with the other axis of size one."""
-    return state.ndim == len(shape) and all(own in (1, size) for own, size in zip(state.shape, shape, strict=True))
+    return state.ndim == len(shape) and all(
+        own in (1, size) for own, size in zip(state.shape, shape, strict=True)
+    )
 
 
 def carry_optimizer(
@@ -108,7 +112,9 @@ def _limit_new_steps(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             # A fused optimizer under a gradient scaler still sees the scaled gradient.
             gradient = parameter.grad / (getattr(optimizer, "grad_scale", None) or 1.0)
             momentum = state["exp_avg"].lerp(gradient, 1 - first) / (1 - first**count)
-            needed = (momentum.square() * (1 - second**count) - (1 - second) * gradient.square()) / max(second, 1e-8)
+            needed = (momentum.square() * (1 - second**count) - (1 - second) * gradient.square()) / max(
+                second, 1e-8
+            )
             is_new = state[_NEW_FOR] > 0
             torch.maximum(state["exp_avg_sq"], (needed * is_new).nan_to_num(0, 0, 0), out=state["exp_avg_sq"])
             state[_NEW_FOR].sub_(1).clamp_(min=0)

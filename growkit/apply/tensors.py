@@ -15,7 +15,9 @@ def seeded(*key: object) -> torch.Generator:
     return torch.Generator().manual_seed(int.from_bytes(digest[:7]))
 
 
-def _blocks(growth: TensorGrowth, old: torch.Tensor, new: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _blocks(
+    growth: TensorGrowth, old: torch.Tensor, new: torch.Tensor
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """The matching views of the old entries in the old tensor and in the new."""
     blocks = []
     for choice in itertools.product(*(list(axis.placed()) for axis in growth.axes)):
@@ -52,7 +54,9 @@ def grow_tensors(tensors: Mapping[str, torch.Tensor], step: Widen) -> dict[str, 
 
 
 @torch.no_grad()
-def grow_tensor(name: str, tensors: Mapping[str, torch.Tensor], growth: TensorGrowth, step: Widen) -> torch.Tensor:
+def grow_tensor(
+    name: str, tensors: Mapping[str, torch.Tensor], growth: TensorGrowth, step: Widen
+) -> torch.Tensor:
     old = growth.rescaled(tensors[name].detach())
     scale = None
     if growth.scaled_by:
@@ -74,7 +78,12 @@ def _typical(values: torch.Tensor) -> torch.Tensor:
 
 class _Filler:
     def __init__(
-        self, old: torch.Tensor, new: torch.Tensor, std: float, scale: torch.Tensor | None, generator: torch.Generator
+        self,
+        old: torch.Tensor,
+        new: torch.Tensor,
+        std: float,
+        scale: torch.Tensor | None,
+        generator: torch.Generator,
     ) -> None:
         self.old, self.new, self.std, self.scale, self.generator = old, new, std, scale, generator
 

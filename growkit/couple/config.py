@@ -20,7 +20,9 @@ from growkit.trace.sizes import Attribute, GuardLog, Traced, logging_guards, ori
 
 _FACTORIES = frozenset({"empty", "zeros", "ones", "full", "rand", "randn"})
 _BY_CONFIG = Hold(Cause.FIXED_SIZE, "the model's config has no way to state another width")
-_BY_CONSTANT = Hold(Cause.FIXED_SIZE, "a constant that the model derives from its config depends on this width")
+_BY_CONSTANT = Hold(
+    Cause.FIXED_SIZE, "a constant that the model derives from its config depends on this width"
+)
 
 
 class _ShapeWatcher(TorchFunctionMode):
@@ -74,7 +76,9 @@ def tie_to_config(model: nn.Module, coupling: Coupling) -> dict[str, str]:
         leaf = coupling.leaves.get(names.get(name, ""))
         for axis, size in enumerate(watcher.shape_of(tensor)):
             fits = leaf is not None and [a.size for a in leaf.axes] == list(tensor.shape)
-            equations.append(Equation(leaf.axes[axis] if leaf and fits else plain(size), origin_of(size), _BY_CONFIG))
+            equations.append(
+                Equation(leaf.axes[axis] if leaf and fits else plain(size), origin_of(size), _BY_CONFIG)
+            )
     eps_fields = {}
     for path, number in attributes.numbers(twin).items():
         origin = origin_of(number)

@@ -18,7 +18,9 @@ def whole_module_types() -> list[type]:
     return [key for key in RULES if isinstance(key, type) and issubclass(key, nn.Module)]
 
 
-def couple(model: nn.Module, trace: Trace, *, open_inputs: bool = False, open_outputs: bool = False) -> Coupling:
+def couple(
+    model: nn.Module, trace: Trace, *, open_inputs: bool = False, open_outputs: bool = False
+) -> Coupling:
     """The model's inputs and outputs keep their sizes, unless they are `open`."""
     coupling = Coupling(guards=list(trace.guards), numbers=attributes.numbers(model))
     parameters = {name for name, _ in model.named_parameters()}
@@ -48,7 +50,10 @@ def _keep(coupling: Coupling, node: fx.Node, value: Value) -> Value:
 def _add_input(coupling: Coupling, node: fx.Node, is_open: bool) -> None:
     shape = node.meta["shape"]
     is_open = is_open and node.meta["dtype"].is_floating_point
-    axes = [Dim(size, None if is_open and (axis or len(shape) == 1) else MODEL_INPUT) for axis, size in enumerate(shape)]
+    axes = [
+        Dim(size, None if is_open and (axis or len(shape) == 1) else MODEL_INPUT)
+        for axis, size in enumerate(shape)
+    ]
     coupling.inputs.append(_keep(coupling, node, coupling.new_value(axes, None, static=False)))
 
 
@@ -56,7 +61,9 @@ def _add_state(coupling: Coupling, node: fx.Node, trainable: bool) -> None:
     if node.meta.get("unknown"):
         where = node.meta["module"] or "the top module"
         why = Hold(Cause.NO_RULE, f"it meets a tensor of unknown origin in {where}")
-        _keep(coupling, node, coupling.new_value([fixed(size, why) for size in node.meta["shape"]], Flow([[1]])))
+        _keep(
+            coupling, node, coupling.new_value([fixed(size, why) for size in node.meta["shape"]], Flow([[1]]))
+        )
         return
     axes: list[Layout] = [Dim(size, None if size else POSITION) for size in node.meta["shape"]]
     value = _keep(coupling, node, coupling.new_value(axes, None))

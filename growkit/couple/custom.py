@@ -36,7 +36,13 @@ class Operation:
         """Each entry of the result depends only on the same entry of the arguments, after broadcasting."""
         for axis in range(-len(self.shapes["out"]), 0):
             size = self.shapes["out"][axis]
-            self.same_channels(*((key, axis) for key, shape in self.shapes.items() if shape[axis:][:1] == (size,) and len(shape) >= -axis))
+            self.same_channels(
+                *(
+                    (key, axis)
+                    for key, shape in self.shapes.items()
+                    if shape[axis:][:1] == (size,) and len(shape) >= -axis
+                )
+            )
 
 
 def register_rule(target: Any) -> Callable[[Callable[[Operation], None]], Callable[[Operation], None]]:
@@ -51,7 +57,9 @@ def register_rule(target: Any) -> Callable[[Callable[[Operation], None]], Callab
         target = target._opoverload
 
     def register(describe: Callable[[Operation], None]) -> Callable[[Operation], None]:
-        RULES[target if isinstance(target, type) else operation_name(target)] = lambda call: _apply(describe, call)
+        RULES[target if isinstance(target, type) else operation_name(target)] = lambda call: _apply(
+            describe, call
+        )
         return describe
 
     return register
@@ -73,7 +81,9 @@ def _apply(describe: Callable[[Operation], None], call: Call) -> Value:
                 shared = call.unify(*layouts)
                 axes = [shared if ("out", axis) in pairs else old for axis, old in enumerate(axes)]
     except Exception as error:
-        raise RequestError(f"the rule for {call.where} failed: {error!r}; its tensors are {operation.shapes}") from error
+        raise RequestError(
+            f"the rule for {call.where} failed: {error!r}; its tensors are {operation.shapes}"
+        ) from error
     for key, value in operands.items():
         give_role(value, Role.OTHER)
         for axis, layout in enumerate(value.axes):

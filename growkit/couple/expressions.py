@@ -64,7 +64,9 @@ class Expressions:
         if isinstance(expression, Dim):
             return {} if expression.hold else {expression: Fraction(1)}
         if isinstance(expression, Attribute):
-            return {expression: Fraction(1)} if isinstance(self.coupling.numbers[expression.path], int) else {}
+            return (
+                {expression: Fraction(1)} if isinstance(self.coupling.numbers[expression.path], int) else {}
+            )
         total: Slope = {}
         if isinstance(expression, Concat | Product):
             for item in expression.items:

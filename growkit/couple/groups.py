@@ -91,7 +91,9 @@ def _written_groups(coupling: Coupling) -> dict[Dim, ChannelGroup]:
     names: Counter[str] = Counter()
     for leaf in coupling.leaves.values():
         written = [leaf.axes[axis] for axis in sorted(leaf.written_axes)] if leaf.trainable else []
-        for dim, unit in (item for axis in written for part in segments(axis) for item in _representatives(part)):
+        for dim, unit in (
+            item for axis in written for part in segments(axis) for item in _representatives(part)
+        ):
             if dim not in groups:
                 names[leaf.layer] += 1
                 name = leaf.layer if names[leaf.layer] == 1 else f"{leaf.layer}#{names[leaf.layer]}"

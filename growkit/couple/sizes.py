@@ -132,7 +132,9 @@ class SizeSystem:
         """The growth of every dimension and attribute, from that of the roots."""
         growth: dict[Any, int] = dict(amounts)
         for variable in self.follows:
-            growth[variable] = int(sum(r * amounts.get(root, 0) for root, r in self.roots_of(variable).items()))
+            growth[variable] = int(
+                sum(r * amounts.get(root, 0) for root, r in self.roots_of(variable).items())
+            )
         return {variable: amount for variable, amount in growth.items() if amount}
 
     def repair(self, growth: Mapping[Any, int]) -> bool:
@@ -152,12 +154,18 @@ class SizeSystem:
 
     def _holds(self, condition: _Condition, growth: Mapping[Any, int]) -> bool:
         left, right = (self.expressions.value(side, growth) for side in (condition.left, condition.right))
-        return math.isclose(left, right) if condition.compare is operator.eq else condition.compare(left, right)
+        return (
+            math.isclose(left, right) if condition.compare is operator.eq else condition.compare(left, right)
+        )
 
     def _keep_divisible(self, condition: _Condition, growth: Mapping[Any, int]) -> bool:
         value = self.expressions.value
         for part in self.expressions.parts(condition.left):
-            if isinstance(part, Arithmetic) and part.apply is operator.mod and value(part, {}) == 0 != value(part, growth):
+            if (
+                isinstance(part, Arithmetic)
+                and part.apply is operator.mod
+                and value(part, {}) == 0 != value(part, growth)
+            ):
                 quotient = value(part.left, {}) // value(part.right, {})
                 # If the divisor grows too, only a constant quotient keeps the equation linear.
                 times = quotient if value(part.right, growth) != value(part.right, {}) else Dim(quotient)

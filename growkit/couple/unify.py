@@ -148,7 +148,9 @@ def divide(layout: Layout, count: int, clash: Hold, depth: int = 0) -> tuple[Lay
     return concat(counts), inner
 
 
-def reshape(axes: Sequence[Layout], sizes: Sequence[int], may_grow: Sequence[bool], clash: Hold) -> list[Layout]:
+def reshape(
+    axes: Sequence[Layout], sizes: Sequence[int], may_grow: Sequence[bool], clash: Hold
+) -> list[Layout]:
     """Deal the factors of `axes` out to axes of the new sizes.
 
     `may_grow` tells a size of one that counts something, such as a single head, from a mere extra axis.

@@ -41,11 +41,15 @@ def changed_attributes(
     return {path: (old[path], value) for path, value in new.items() if value != old[path]}
 
 
-def _descriptive(coupling: Coupling, groups: Sequence[ChannelGroup], growth: Mapping[Any, int]) -> dict[str, int]:
+def _descriptive(
+    coupling: Coupling, groups: Sequence[ChannelGroup], growth: Mapping[Any, int]
+) -> dict[str, int]:
     """An unread attribute with a telling name follows if all sizes of its value in its module change alike."""
     expressions = Expressions(coupling)
     conditions = [side for c in (*coupling.equations, *coupling.guards) for side in (c.left, c.right)]
-    read = {variable.path for variable in expressions.variables(*conditions) if isinstance(variable, Attribute)}
+    read = {
+        variable.path for variable in expressions.variables(*conditions) if isinstance(variable, Attribute)
+    }
     widths: dict[tuple[str, int], set[int]] = defaultdict(set)
     heads: dict[tuple[str, int], set[int]] = defaultdict(set)
     for leaf in coupling.leaves.values():
@@ -53,14 +57,20 @@ def _descriptive(coupling: Coupling, groups: Sequence[ChannelGroup], growth: Map
             for module in _enclosing(leaf.name):
                 widths[module, leaf.axes[axis].size].add(expressions.value(leaf.axes[axis], growth))
     for group in groups:
-        for module in {m for layer in group.writers for m in (layer, *_enclosing(layer))} if group.unit > 1 else ():
+        for module in (
+            {m for layer in group.writers for m in (layer, *_enclosing(layer))} if group.unit > 1 else ()
+        ):
             heads[module, group.dim.size].add(expressions.value(group.dim, growth))
     found = {}
     for path, value in coupling.numbers.items():
         module, _, name = path.rpartition(".")
         table = widths if _WIDTH.fullmatch(name) else heads if _HEAD_COUNT.fullmatch(name) else {}
         # A module's own `dim` is often an axis, never as large as a width worth following.
-        if path not in read and len(sizes := table.get((module, value), ())) == 1 and (name != "dim" or value > 4):
+        if (
+            path not in read
+            and len(sizes := table.get((module, value), ())) == 1
+            and (name != "dim" or value > 4)
+        ):
             (found[path],) = sizes
     return found
 

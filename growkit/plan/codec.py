@@ -15,7 +15,10 @@ def encode_step(step: Step) -> dict[str, Any]:
 
     def encode(growth: TensorGrowth) -> dict[str, Any]:
         axes = [[axis.axis, table.setdefault(axis.runs, len(table))] for axis in growth.axes]
-        return {"axes": axes, **{key: v for key, default in _DEFAULTS.items() if (v := getattr(growth, key)) != default}}
+        return {
+            "axes": axes,
+            **{key: v for key, default in _DEFAULTS.items() if (v := getattr(growth, key)) != default},
+        }
 
     return {
         "kind": "widen",
@@ -44,7 +47,9 @@ def _run(kept: Any, added: Any, span: Any, fill: Any) -> Run:
 
 def decode_step(data: dict[str, Any]) -> Step:
     if data["kind"] in ("lateral", "depth"):
-        return AddLayers(data["kind"], tuple(map(str, data["layers"])), bool(data["exact"]), _count(data["seed"]))
+        return AddLayers(
+            data["kind"], tuple(map(str, data["layers"])), bool(data["exact"]), _count(data["seed"])
+        )
     if data["kind"] != "widen":
         raise ValueError(f"unknown kind of step {data['kind']!r}")
     table = [tuple(_run(*run) for run in runs) for runs in data["runs"]]

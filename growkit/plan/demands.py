@@ -25,7 +25,9 @@ def carriers(port: Port, dim: Dim, factor: Factor) -> list[Port]:
     operand = factor.value if isinstance(factor, Centred) else factor
     if not isinstance(operand, Value) or port.value.flow is None:
         return []
-    summed = [axis for value, axis, layout in port.value.flow.summed if value is operand and dim in dims(layout)]
+    summed = [
+        axis for value, axis, layout in port.value.flow.summed if value is operand and dim in dims(layout)
+    ]
     axes = [axis for axis, layout in enumerate(operand.axes) if axis not in summed and dim in dims(layout)]
     if len(axes) > 1:
         # A square weight on a residual stream has the dimension twice.
@@ -69,7 +71,9 @@ class Demands:
             return False
         if value.flow is None:
             return self.record(self.fills, (value.leaf, port.axis, dim), (fill, scale))
-        factors = [f for term in value.flow.terms for f in term if isinstance(f, Value) and f.leaf is value.leaf]
+        factors = [
+            f for term in value.flow.terms for f in term if isinstance(f, Value) and f.leaf is value.leaf
+        ]
         ports = [inner for factor in factors for inner in carriers(port, dim, factor)]
         return bool(ports) and all(self.assign(inner, dim, fill, scale) for inner in ports)
 
@@ -98,15 +102,21 @@ class Demands:
             is_additive = leaf is not None and leaf.role in (Role.SHIFT, Role.BIAS)
             is_set = (leaf, port.axis, dim) in self.fills
             return (is_additive or is_set or not for_free) and self.assign(port, dim, Fill.ZERO)
-        return not flow.flat_at_zero and all(self._zero_term(port, dim, flow, term, for_free) for term in flow.terms)
+        return not flow.flat_at_zero and all(
+            self._zero_term(port, dim, flow, term, for_free) for term in flow.terms
+        )
 
     def _zero_term(self, port: Port, dim: Dim, flow: Flow, term: Sequence[Factor], for_free: bool) -> bool:
         options = [(factor, ports) for factor in term if (ports := carriers(port, dim, factor))]
         if not options:
-            return flow.side_by_side or any(isinstance(factor, int | float) and factor == 0 for factor in term)
+            return flow.side_by_side or any(
+                isinstance(factor, int | float) and factor == 0 for factor in term
+            )
         options.sort(key=lambda option: _reluctance(option[1][0].value))
         return any(
-            self.attempt(lambda f=factor, p=ports, free=free: all(self._zero_factor(f, one, dim, free) for one in p))  # type: ignore[misc]
+            self.attempt(
+                lambda f=factor, p=ports, free=free: all(self._zero_factor(f, one, dim, free) for one in p)
+            )  # type: ignore[misc]
             for free in dict.fromkeys((True, for_free))
             for factor, ports in options
         )

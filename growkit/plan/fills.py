@@ -43,7 +43,9 @@ def _deep_recursion(values: int) -> Iterator[None]:
 
 
 class Fills:
-    def __init__(self, coupling: Coupling, growth: Mapping[Any, int], request: Request, may_copy: bool) -> None:
+    def __init__(
+        self, coupling: Coupling, growth: Mapping[Any, int], request: Request, may_copy: bool
+    ) -> None:
         self.coupling, self.growth, self.request, self.may_copy = coupling, growth, request, may_copy
         self.demands = Demands()
         self.rescaling = Rescaling(self.demands, request.protect)
@@ -59,7 +61,11 @@ class Fills:
         fill = self._exact_fill(leaf, axis, dim)
         if self.request.init == "zero" and fill in _DRAWN:
             return Fill.ZERO
-        return Fill.RANDOM if self.request.init == "random" and leaf.trainable and leaf.role is Role.BIAS else fill
+        return (
+            Fill.RANDOM
+            if self.request.init == "random" and leaf.trainable and leaf.role is Role.BIAS
+            else fill
+        )
 
     def _exact_fill(self, leaf: Leaf, axis: int, dim: Dim) -> Fill:
         if demanded := self.demands.fills.get((leaf, axis, dim)):
@@ -123,7 +129,10 @@ class Fills:
         demands.obstacle = None
         if mix.kind is Mixing.MEAN:
             return demands.first_that_works(
-                [lambda: demands.mean(port, dim), lambda: demands.zero(port, dim) and rescaling.absorb(mix.result, share)]
+                [
+                    lambda: demands.mean(port, dim),
+                    lambda: demands.zero(port, dim) and rescaling.absorb(mix.result, share),
+                ]
             )
         if mix.kind is Mixing.EXTREME:
             return demands.mean(port, dim) or demands.attempt(lambda: demands.copy(port, dim))
@@ -151,16 +160,24 @@ class Fills:
                 return False
             is_plain = weights[0].value.flow is None or not weights[0].value.flow.gates
             others = [port for port in mix.ports if port is not weights[0]]
-            return is_plain and all(demands.copy(port, dim) for port in others) and demands.assign(weights[0], dim, fill)
+            return (
+                is_plain
+                and all(demands.copy(port, dim) for port in others)
+                and demands.assign(weights[0], dim, fill)
+            )
 
-        if self.request.init == "split" and demands.attempt(lambda: all(share_copies(m, Fill.SPLIT) for m in mixes)):
+        if self.request.init == "split" and demands.attempt(
+            lambda: all(share_copies(m, Fill.SPLIT) for m in mixes)
+        ):
             return
         for mix in mixes:
             # Several copies with equal outgoing weights would stay equal for ever.
             many_copies = dim in self._copied and self.growth[dim] > dim.size
             if many_copies and demands.attempt(lambda mix=mix: share_copies(mix, Fill.BALANCED)):  # type: ignore[misc]
                 continue
-            ports = sorted(mix.ports, key=lambda port: (not port.value.static, _is_parameter(port) and mix.result.static))
+            ports = sorted(
+                mix.ports, key=lambda port: (not port.value.static, _is_parameter(port) and mix.result.static)
+            )
             if not any(demands.zero(port, dim, for_free=free) for free in (True, False) for port in ports):
                 self._refuse(dim, mix, "adds up channels that can't start at zero and still learn")
                 return
@@ -183,7 +200,8 @@ class Fills:
         if not found:
             return port.value.flow is not None and port.value.flow.side_by_side
         return any(
-            (isinstance(factor, Centred) and self.demands.is_mean(inner, dim)) or self._starts_at_zero(inner, dim)
+            (isinstance(factor, Centred) and self.demands.is_mean(inner, dim))
+            or self._starts_at_zero(inner, dim)
             for factor, inner in found
         )
 
@@ -195,7 +213,9 @@ class Fills:
         if self.demands.is_zero(port, dim):
             return False
         factors = [factor for term in flow.terms[::-1] for factor in term if not isinstance(factor, Centred)]
-        return any(self._add_offset(inner, dim) for factor in factors for inner in carriers(port, dim, factor))
+        return any(
+            self._add_offset(inner, dim) for factor in factors for inner in carriers(port, dim, factor)
+        )
 
 
 def _is_parameter(port: Port) -> bool:

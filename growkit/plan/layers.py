@@ -65,12 +65,16 @@ def _feeds(source: fx.Node, target: fx.Node, depth: dict[fx.Node, int]) -> bool:
 def plan_layers(model: nn.Module, trace: Trace, request: Request) -> AddLayers:
     """Every dense layer but the shortcuts; for depth, not the layers that write an output either."""
     layers, shortcuts = _dense_layers(model, trace), _shortcuts(trace)
-    chosen = matching(request.only, layers) or {p for p, nodes in layers.items() if not shortcuts.intersection(nodes)}
+    chosen = matching(request.only, layers) or {
+        p for p, nodes in layers.items() if not shortcuts.intersection(nodes)
+    }
     chosen -= matching(request.skip, layers)
     if request.strategy == "depth" and not request.only:
         coupling = couple(model, trace)
         outputs = {dim for value in coupling.outputs for axis in value.axes for dim in dims(axis)}
-        chosen -= {leaf.layer for port, leaf, _ in coupling.writers if outputs.intersection(dims(port.layout))}
+        chosen -= {
+            leaf.layer for port, leaf, _ in coupling.writers if outputs.intersection(dims(port.layout))
+        }
     if not chosen:
         raise NothingToGrowError(f"no linear or convolutional layer is left for {request.strategy} growth")
     kind = "lateral" if request.strategy == "lateral" else "depth"

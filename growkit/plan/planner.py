@@ -29,7 +29,13 @@ _LARGEST_STEP = 8
 
 class Planner:
     def __init__(
-        self, model: nn.Module, trace: Trace, request: Request, *, by_config: bool, whole_multiples: bool = False
+        self,
+        model: nn.Module,
+        trace: Trace,
+        request: Request,
+        *,
+        by_config: bool,
+        whole_multiples: bool = False,
     ) -> None:
         self.request, self.whole_multiples = request, whole_multiples
         self.coupling = couple(model, trace, open_inputs=request.inputs > 0, open_outputs=request.outputs > 0)
@@ -80,7 +86,11 @@ class Planner:
             if group.dim in self.exact_amounts
             or (self.request.widens_hidden and (not chosen or chosen.intersection(group.writers)))
         ]
-        roots = {root for dim in (*(g.dim for g in wanted), *self.exact_amounts) for root in self.sizes.roots_of(dim)}
+        roots = {
+            root
+            for dim in (*(g.dim for g in wanted), *self.exact_amounts)
+            for root in self.sizes.roots_of(dim)
+        }
         for group in self.groups:
             for root in self.sizes.roots_of(group.dim).keys() - roots:
                 hold(root, Hold(Cause.CHOICE, "it was not chosen"))
@@ -88,7 +98,9 @@ class Planner:
     def step_of(self, group: ChannelGroup) -> int:
         """The least number of channels by which the group can grow."""
         roots = self.sizes.roots_of(group.dim)
-        return min((int(rate * self._steps.get(root, 1) * group.unit) for root, rate in roots.items()), default=0)
+        return min(
+            (int(rate * self._steps.get(root, 1) * group.unit) for root, rate in roots.items()), default=0
+        )
 
     def _amounts(self) -> dict[Dim, int]:
         self._steps = self.sizes.steps()
@@ -107,9 +119,13 @@ class Planner:
         step, multiple = self._steps.get(root, 1), self.request.multiple_of
         if self.whole_multiples:
             step = self._steps[root] = math.lcm(step, root.size)
-        least = max(math.ceil(self.request.wanted(group.width) / (rate * step * group.unit)) for group, rate in groups)
+        least = max(
+            math.ceil(self.request.wanted(group.width) / (rate * step * group.unit)) for group, rate in groups
+        )
         for count in range(least, least + multiple):
-            if all((group.width + count * step * rate * group.unit) % multiple == 0 for group, rate in groups):
+            if all(
+                (group.width + count * step * rate * group.unit) % multiple == 0 for group, rate in groups
+            ):
                 return count * step
         raise RequestError(
             f"{groups[0][0].name} is {groups[0][0].width} wide and grows in steps of {self.step_of(groups[0][0])}, "
@@ -123,7 +139,9 @@ class Planner:
             amounts = {root: n for root, n in self._amounts().items() if part is None or root in part}
             absurd = [root for root in amounts if self._steps.get(root, 1) > _LARGEST_STEP * root.size]
             for root in absurd:
-                hold(root, Hold(Cause.FIXED_SIZE, "the model's arithmetic on its size allows no sensible step"))
+                hold(
+                    root, Hold(Cause.FIXED_SIZE, "the model's arithmetic on its size allows no sensible step")
+                )
             self.amounts, self.growth = amounts, self.sizes.spread(amounts)
             if absurd or self.sizes.repair(self.growth):
                 continue
@@ -139,10 +157,14 @@ class Planner:
             if part is None and self.growth.get(dim) != amount:
                 reason = dim.hold.reason if dim.hold else "the model's code ties their number to other sizes"
                 raise NothingToGrowError(f"can't add {amount} inputs or outputs: {reason}")
-        growths = {name: tensor_growth(leaf, self.growth, fills) for name, leaf in self.coupling.leaves.items()}
+        growths = {
+            name: tensor_growth(leaf, self.growth, fills) for name, leaf in self.coupling.leaves.items()
+        }
         return Widen(
             tensors={name: growth for name, growth in growths.items() if growth},
-            attributes=changed_attributes(self.coupling, self.groups, self.growth, fills.rescaling.eps, self.eps_fields),
+            attributes=changed_attributes(
+                self.coupling, self.groups, self.growth, fills.rescaling.eps, self.eps_fields
+            ),
             seed=self.request.seed,
             inputs=_grown(self.coupling.inputs, self.growth),
             outputs=_grown(self.coupling.outputs, self.growth),

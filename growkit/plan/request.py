@@ -38,11 +38,15 @@ class Request:
                 object.__setattr__(self, name, _whole(name, getattr(self, name), least))
         if self.ratio is not None:
             if not isinstance(self.ratio, Real) or not 1 < self.ratio < math.inf:
-                raise RequestError(f"ratio is the new width over the old, and must be above 1; got {self.ratio!r}")
+                raise RequestError(
+                    f"ratio is the new width over the old, and must be above 1; got {self.ratio!r}"
+                )
             object.__setattr__(self, "ratio", float(self.ratio))
         for name, choices in (("init", INITS), ("strategy", STRATEGIES)):
             if getattr(self, name) not in choices:
-                raise RequestError(f"unknown {name} {getattr(self, name)!r}; choose from {', '.join(choices)}")
+                raise RequestError(
+                    f"unknown {name} {getattr(self, name)!r}; choose from {', '.join(choices)}"
+                )
         if self.channels is not None and self.ratio is not None:
             raise RequestError("give channels or ratio, not both")
         has_amount = self.widens_hidden or self.outputs or self.inputs
@@ -81,6 +85,8 @@ def matching(patterns: Sequence[str], layers: Iterable[str]) -> set[str]:
         matches = {name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
         if not matches:
             close = get_close_matches(pattern, names, n=1)
-            raise RequestError(f"no layer matches {pattern!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+            raise RequestError(
+                f"no layer matches {pattern!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+            )
         found |= matches
     return found

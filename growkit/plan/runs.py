@@ -23,12 +23,16 @@ def _runs(layout: Layout, growth: Mapping[Any, int], fill: Callable[[Dim], Fill]
     if isinstance(layout, Concat):
         return [run for item in layout.items for run in _runs(item, growth, fill)]
     at = next(index for index, item in enumerate(layout.items) if _grows(item, growth))
-    outer, inner = (math.prod(item.size for item in items) for items in (layout.items[:at], layout.items[at + 1 :]))
+    outer, inner = (
+        math.prod(item.size for item in items) for items in (layout.items[:at], layout.items[at + 1 :])
+    )
     runs = _runs(layout.items[at], growth, fill)
     return [Run(run.kept * inner, run.added * inner, run.span * inner, run.fill) for run in runs] * outer
 
 
-def _axis_growth(axis: int, layout: Layout, growth: Mapping[Any, int], fill: Callable[[Dim], Fill]) -> AxisGrowth:
+def _axis_growth(
+    axis: int, layout: Layout, growth: Mapping[Any, int], fill: Callable[[Dim], Fill]
+) -> AxisGrowth:
     merged: list[Run] = []
     for run in _runs(layout, growth, fill):
         waiting = merged.pop().kept if merged and not merged[-1].added else 0
@@ -41,7 +45,9 @@ def tensor_growth(leaf: Leaf, growth: Mapping[Any, int], fills: Fills) -> Tensor
     for axis, layout in enumerate(leaf.axes):
         if _grows(layout, growth):
             axes.append(_axis_growth(axis, layout, growth, lambda dim, axis=axis: fills.of(leaf, axis, dim)))  # type: ignore[misc]
-            demanded[axis] = [found for dim in dims(layout) if (found := fills.demands.fills.get((leaf, axis, dim)))]
+            demanded[axis] = [
+                found for dim in dims(layout) if (found := fills.demands.fills.get((leaf, axis, dim)))
+            ]
     factor, offset = fills.rescaling.gains.get(leaf, (1.0, 0.0))
     if not axes and factor == 1:
         return None

@@ -58,7 +58,9 @@ class AxisGrowth:
 
     def new_positions(self, *fills: Fill) -> list[int]:
         """Where the new entries are: all of them, or those with one of the given fills."""
-        chosen = [(run, start + run.kept) for run, _, start in self.placed() if not fills or run.fill in fills]
+        chosen = [
+            (run, start + run.kept) for run, _, start in self.placed() if not fills or run.fill in fills
+        ]
         return [start + i for run, start in chosen for i in range(run.added)]
 
 

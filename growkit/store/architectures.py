@@ -1,1 +1,2 @@
-def suggest_architecture(m): return None
+def suggest_architecture(m):
+    return None

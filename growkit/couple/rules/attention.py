@@ -70,10 +70,14 @@ def multi_head_attention(call: Call) -> list[Value]:
         if name == "attn_mask" and mask is not None and mask.ndim == 3:
             hold(heads, call.because(Cause.FIXED_SIZE, "is given a mask for each head"))
     q, k, v = _projections(call, width)
-    attended = call.value(q.axes, Flow([[v], *([token] for token in extra_tokens[1:])], [q, k, *extra_tokens[:1]]))
+    attended = call.value(
+        q.axes, Flow([[v], *([token] for token in extra_tokens[1:])], [q, k, *extra_tokens[:1]])
+    )
     results = [call.linear(attended, out_weight, out_bias)]
     for weights in call.results[1:]:
         if weights.users:
-            hold(heads, call.because(Cause.NO_FILL, "returns attention weights, which new heads would change"))
+            hold(
+                heads, call.because(Cause.NO_FILL, "returns attention weights, which new heads would change")
+            )
         results.append(call.value([fixed(size) for size in weights.meta["shape"]], Flow([[1]])))
     return results

@@ -26,4 +26,6 @@ def filled_like(call: Call) -> Value:
 
 @rule("arange linspace tensor as_tensor eye meshgrid one_hot")
 def constant(call: Call) -> list[Value]:
-    return call.hold_everything(call.because(Cause.NO_FILL, "makes a constant with an entry for each channel"))
+    return call.hold_everything(
+        call.because(Cause.NO_FILL, "makes a constant with an entry for each channel")
+    )

@@ -24,7 +24,9 @@ def convolution(call: Call) -> Value:
     return _convolve(call, x, weight, bias, call.arg(6, "groups", default=1), "transpose" in call.name)
 
 
-def _convolve(call: Call, x: Value, weight: Value, bias: Value | None, groups: int, transposed: bool) -> Value:
+def _convolve(
+    call: Call, x: Value, weight: Value, bias: Value | None, groups: int, transposed: bool
+) -> Value:
     rank = weight.ndim - 2
     channel = x.ndim - rank - 1
     read, written = (0, 1) if transposed else (1, 0)

@@ -20,7 +20,12 @@ def _sliced(call: Call, layout: Layout, where: slice) -> Layout:
     if start is None and stop is None and step is None:
         return layout
     chosen = range(layout.size)[slice(plain(start), plain(stop), plain(step))]
-    if chosen.step > 1 and stop is None and 0 <= (plain(start) or 0) < chosen.step and not layout.size % chosen.step:
+    if (
+        chosen.step > 1
+        and stop is None
+        and 0 <= (plain(start) or 0) < chosen.step
+        and not layout.size % chosen.step
+    ):
         strides, within = divide(layout, len(chosen), call.clash)
         hold(within, POSITION)
         return strides
@@ -58,7 +63,9 @@ def _indexed(call: Call, x: Value, index: Any, rank: int | None) -> list[Layout]
         elif isinstance(item, slice):
             axes.append(_sliced(call, next(source), item))
         else:
-            picks = POSITION if isinstance(item, int) else call.because(Cause.NO_FILL, "picks channels by index")
+            picks = (
+                POSITION if isinstance(item, int) else call.because(Cause.NO_FILL, "picks channels by index")
+            )
             for layout in (*(next(source) for _ in range(_span(item))), *getattr(item, "axes", ())):
                 hold(layout, picks)
             if not isinstance(item, int):
@@ -100,7 +107,9 @@ def narrow(call: Call) -> Value:
 @rule("select index_select")
 def select(call: Call) -> Value:
     x, axis = call.input, call.axis(1)
-    return call.rearranged(x, _indexed(call, x, (*[slice(None)] * axis, call.arg(2, "index")), len(call.shape)))
+    return call.rearranged(
+        x, _indexed(call, x, (*[slice(None)] * axis, call.arg(2, "index")), len(call.shape))
+    )
 
 
 @rule("gather take_along_dim")
@@ -110,7 +119,11 @@ def gather(call: Call) -> Value:
     axis, index = call.axis(1 if is_gather else 2), call.arg(2 if is_gather else 1, "index", "indices")
     hold(x.axes[axis], call.because(Cause.NO_FILL, "picks channels by index"))
     axes = [
-        theirs if place == axis else call.unify(own, theirs) if is_gather else call.broadcast([own], [theirs])[0]
+        theirs
+        if place == axis
+        else call.unify(own, theirs)
+        if is_gather
+        else call.broadcast([own], [theirs])[0]
         for place, (own, theirs) in enumerate(zip(x.axes, index.axes, strict=True))
     ]
     return call.value(axes, Flow([[x]], [index]))

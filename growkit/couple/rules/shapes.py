@@ -15,7 +15,8 @@ from growkit.trace.sizes import origin_of, plain
 def _reshaped(call: Call, axes: Sequence[Layout], asked: Sequence[Any], sizes: Sequence[int]) -> list[Layout]:
     # A leading -1 stands for the batch; elsewhere it may stand for a single head.
     may_grow = [
-        call.may_change(origin_of(size)) or (index > 0 and plain(size) == -1) for index, size in enumerate(asked)
+        call.may_change(origin_of(size)) or (index > 0 and plain(size) == -1)
+        for index, size in enumerate(asked)
     ]
     result = reshape(axes, sizes, may_grow, call.clash)
     for layout, size in zip(result, asked, strict=True):
@@ -60,7 +61,9 @@ def unsqueeze(call: Call) -> Value:
 @rule("squeeze")
 def squeeze(call: Call) -> Value:
     x = call.input
-    named = range(x.ndim) if call.arg(1, "dim") is None else [plain(a) % x.ndim for a in call.listed(1, "dim")]
+    named = (
+        range(x.ndim) if call.arg(1, "dim") is None else [plain(a) % x.ndim for a in call.listed(1, "dim")]
+    )
     dropped = [axis for axis in named if x.shape[axis] == 1]
     for axis in dropped:
         hold(x.axes[axis], BROADCAST)
@@ -121,7 +124,9 @@ def expand_as(call: Call) -> Value:
 def repeat(call: Call) -> Value:
     axes, counts = _padded_axes(call), call.listed(1, "repeats", "dims")
     counts = [1] * (len(axes) - len(counts)) + counts
-    return call.rearranged(call.input, [product([call.sized(n), a]) for n, a in zip(counts, axes, strict=True)])
+    return call.rearranged(
+        call.input, [product([call.sized(n), a]) for n, a in zip(counts, axes, strict=True)]
+    )
 
 
 @rule("repeat_interleave")
@@ -129,4 +134,6 @@ def repeat_each(call: Call) -> Value:
     x, count, axis = call.input, call.arg(1, "repeats"), call.axis(2)
     if not isinstance(count, int):
         raise Unsupported
-    return call.rearranged(x, [*x.axes[:axis], product([x.axes[axis], call.sized(count)]), *x.axes[axis + 1 :]])
+    return call.rearranged(
+        x, [*x.axes[:axis], product([x.axes[axis], call.sized(count)]), *x.axes[axis + 1 :]]
+    )

@@ -52,7 +52,9 @@ def grid_sample(call: Call) -> Value:
 @rule("torchvision.roi_align torchvision.roi_pool")
 def regions(call: Call) -> list[Value]:
     x, boxes = call.args[:2]
-    count, height, width = call.positions([x.axes[0], *x.axes[2:], *boxes.axes], call.shape[:1] + call.shape[2:])
+    count, height, width = call.positions(
+        [x.axes[0], *x.axes[2:], *boxes.axes], call.shape[:1] + call.shape[2:]
+    )
     flow = Flow([[x]], [x, boxes])
     return [call.value([count, x.axes[1], height, width], flow) for _ in call.results]
 
@@ -80,7 +82,9 @@ def pad(call: Call) -> Value:
 def pixel_shuffle(call: Call) -> Value:
     x = call.input
     channels, block = divide(x.axes[-3], call.shape[-3], call.clash)
-    return call.rearranged(x, [*x.axes[:-3], channels, *call.positions([block, *x.axes[-2:]], call.shape[-2:])])
+    return call.rearranged(
+        x, [*x.axes[:-3], channels, *call.positions([block, *x.axes[-2:]], call.shape[-2:])]
+    )
 
 
 @rule("pixel_unshuffle")
