@@ -6,12 +6,15 @@ It is kept on the model as one JSON string: copying or pickling the model then n
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
+from growkit.errors import RequestError
+from growkit.limits import MAX_INPUT_ENTRIES
 from growkit.plan.codec import decode_step, encode_step
 from growkit.plan.steps import Step
 from growkit.trace.example import Example
@@ -30,6 +33,11 @@ class Architecture:
     inferred: bool = False
     alternatives: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        texts = (self.library, self.name, *self.alternatives)
+        if not all(isinstance(text, str) for text in texts) or not isinstance(self.options, dict):
+            raise TypeError("an architecture is made of names and a dictionary of options")
+
     def __str__(self) -> str:
         return f"{self.library}:{self.name}"
 
@@ -39,6 +47,10 @@ class InputSpec:
     keyword: str | None
     shape: list[int]
     is_float: bool
+
+    def __post_init__(self) -> None:
+        if not all(type(size) is int and size >= 0 for size in self.shape):
+            raise TypeError(f"{self.shape!r:.60} is not a shape")
 
 
 def describe_inputs(example: Example) -> list[InputSpec] | None:
@@ -50,6 +62,11 @@ def describe_inputs(example: Example) -> list[InputSpec] | None:
 
 
 def make_inputs(specs: list[InputSpec]) -> Example:
+    if (entries := sum(math.prod(spec.shape) for spec in specs)) > MAX_INPUT_ENTRIES:
+        raise RequestError(
+            f"an example input of {entries:,} numbers is past the limit of {MAX_INPUT_ENTRIES:,}; "
+            "give a smaller --input-shape"
+        )
     generator = torch.Generator().manual_seed(0)
     # Zero and one are valid as token ids and as mask entries alike.
     tensors = [
@@ -84,10 +101,10 @@ class History:
     @staticmethod
     def from_dict(data: dict[str, Any]) -> History:
         return History(
-            data["architecture"] and Architecture(**data["architecture"]),
+            Architecture(**data["architecture"]) if data["architecture"] else None,
             data.get("confirmed", True),
             tuple(decode_step(step) for step in data["steps"]),
-            data["inputs"] and [InputSpec(**spec) for spec in data["inputs"]],
+            [InputSpec(**spec) for spec in data["inputs"] or ()] or None,
             data.get("report"),
         )
 

@@ -9,6 +9,11 @@ import torch
 from growkit.errors import RequestError
 from growkit.plan.steps import Widen
 
+MAX_METADATA_BYTES = 50_000_000
+MAX_STEPS = 10_000
+MAX_AMOUNT = 10_000_000
+MAX_INPUT_ENTRIES = 200_000_000
+
 
 def check_memory(tensors: Mapping[str, torch.Tensor], step: Widen) -> None:
     on_host = [(tensors[name], growth) for name, growth in step.tensors.items() if not tensors[name].is_cuda]

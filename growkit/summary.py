@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -93,11 +94,30 @@ def _grown_table(groups: Sequence[GroupChange]) -> Table:
     return table
 
 
+def group_tables(groups: Sequence[Any]) -> Iterator[Table]:
+    """The groups of an analysis. Those that differ only in a block's number share a row."""
+    alike: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
+    for group in groups:
+        if not group.held:
+            alike[_without_numbers(group.name), group.width, group.step].append(group)
+    table = plain_table("Groups", "Width", "Step", "Can grow")
+    for (_, width, step), members in alike.items():
+        table.add_row(str(len(members)), str(width), str(step), Text(some([g.name for g in members], 2)))
+    if alike:
+        yield table
+    if held := [(group.name, group.width, group.held) for group in groups if group.held]:
+        yield held_table(held)
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\d+", "", text)
+
+
 def held_table(held: Sequence[tuple[str, int, str]]) -> Table:
     """Groups whose reasons differ only in a block's number share a row."""
     alike: dict[str, list[tuple[str, int, str]]] = defaultdict(list)
     for group in held:
-        alike["".join(letter for letter in group[2] if not letter.isdigit())].append(group)
+        alike[_without_numbers(group[2])].append(group)
     table = plain_table("Groups", "Width", "Held", "Why")
     for groups in alike.values():
         widths = sorted({width for _, width, _ in groups})

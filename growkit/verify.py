@@ -19,7 +19,7 @@ from growkit.trace.recorder import Trace, set_training
 
 # Relative to the largest output. Real faults have been as small as 8e-4.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
-_HALF_TOLERANCE = 3e-2
+HALF_TOLERANCE = 3e-2
 
 
 def tolerance(trace: Trace) -> float:
@@ -29,7 +29,7 @@ def tolerance(trace: Trace) -> float:
         if node.op == "placeholder" or any(source in varying for source in node.all_input_nodes):
             varying.add(node)
             if "dtype" in node.meta and node.meta["dtype"].is_floating_point:
-                found.append(TOLERANCES.get(node.meta["dtype"], _HALF_TOLERANCE))
+                found.append(TOLERANCES.get(node.meta["dtype"], HALF_TOLERANCE))
     return max(found)
 
 
@@ -123,6 +123,8 @@ class Reference:
         self.cases = [(example, run(model, example, train_modules))]
         if any(tensor.isnan().any() for tensor in self.cases[0][1]):
             raise VerificationError("the original model's output has NaN in it, so growth can't be checked")
+        if not any(tensor.numel() for tensor in self.cases[0][1]):
+            raise VerificationError("the model's output is empty on this example, so growth can't be checked")
         fresh = example.fresh()
         try:
             outputs = run(model, fresh, train_modules)

@@ -25,10 +25,10 @@ def install(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor]) -
     swap_tensors(model, tensors)
     for path, (_, value) in step.attributes.items():
         attributes.write(model, path, value)
-    _recompute_weights(model)
+    recompute_weights(model)
 
 
-def _recompute_weights(model: nn.Module) -> None:
+def recompute_weights(model: nn.Module) -> None:
     """Hook-based reparametrisations keep a derived `weight`, which would stay stale until the next call."""
     for module in model.modules():
         for hook in module._forward_pre_hooks.values():

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from growkit.errors import RequestError
+from growkit.limits import MAX_AMOUNT
 from growkit.options import INITS, STRATEGIES
 
 
@@ -36,8 +37,10 @@ class Request:
         for name, least in (("channels", 1), ("multiple_of", 1), ("outputs", 0), ("inputs", 0), ("seed", 0)):
             if name != "channels" or self.channels is not None:
                 object.__setattr__(self, name, _whole(name, getattr(self, name), least))
+            if name != "seed" and (getattr(self, name) or 0) > MAX_AMOUNT:
+                raise RequestError(f"{name} is past the limit of {MAX_AMOUNT:,}")
         if self.ratio is not None:
-            if not isinstance(self.ratio, Real) or not 1 < self.ratio < math.inf:
+            if not isinstance(self.ratio, Real) or not 1 < self.ratio <= MAX_AMOUNT:
                 raise RequestError(
                     f"ratio is the new width over the old, and must be above 1; got {self.ratio!r}"
                 )

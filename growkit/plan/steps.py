@@ -95,6 +95,15 @@ class Widen:
     # What was asked for, so that the step can be planned again for a corrected architecture.
     request: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def rounds(self) -> bool:
+        """Whether exactness rests on computed values, which a 16-bit dtype can't hold."""
+        computed = (Fill.MEAN, Fill.SPLIT, Fill.BALANCED)
+        return any(
+            growth.factor != 1 or any(axis.new_positions(*computed) for axis in growth.axes)
+            for growth in self.tensors.values()
+        )
+
 
 @dataclass(frozen=True)
 class AddLayers:

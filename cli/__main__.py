@@ -1,0 +1,3 @@
+from growkit.cli.main import main
+
+main()

@@ -1,0 +1,73 @@
+"""`growkit expand`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+from growkit.cli.shared import show, source_options
+
+from growkit.options import DTYPES, INITS, STRATEGIES
+
+
+@click.command()
+@click.argument("source")
+@click.option("-n", "--channels", type=click.IntRange(min=1), help="Channels to add to each hidden group.")
+@click.option("--ratio", type=float, help="Instead of --channels: the new width over the old, such as 1.5.")
+@click.option(
+    "--multiple-of", type=click.IntRange(min=1), default=1, help="Round new widths up to a multiple."
+)
+@click.option("--outputs", type=click.IntRange(min=0), default=0, help="Output classes or channels to add.")
+@click.option("--inputs", type=click.IntRange(min=0), default=0, help="Input channels to add.")
+@click.option(
+    "--strategy",
+    type=click.Choice(STRATEGIES),
+    default="widen",
+    show_default=True,
+    help="lateral puts a twin beside each layer, and depth a new layer after each.",
+)
+@click.option(
+    "--init",
+    # gradmax needs batches of data, which only the Python API takes.
+    type=click.Choice([init for init in INITS if init != "gradmax"]),
+    default="preserve",
+    show_default=True,
+    help="How new weights start. Only random changes the function; zero never learns.",
+)
+@click.option(
+    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds the new weights."
+)
+@click.option("--only", metavar="PATTERN", multiple=True, help="Grow only what these layers write.")
+@click.option("--skip", metavar="PATTERN", multiple=True, help="Keep the shape of these layers.")
+@click.option(
+    "--native/--no-native",
+    default=True,
+    help="Grow a transformers model only as its config can state (the default), or freely.",
+)
+@click.option("--strict", is_flag=True, help="Refuse if a group fails verification, instead of holding it.")
+@click.option("--dtype", type=click.Choice(DTYPES), help="Convert the weights first. By default they stay.")
+@source_options
+@click.option("-o", "--output", type=click.Path(path_type=Path), help="A .safetensors file or a new folder.")
+@click.option("--force", is_flag=True, help="Replace the output file if it exists.")
+@click.option("--dry-run", is_flag=True, help="Plan, verify and report, and write nothing.")
+def expand(source: str, output: Path | None, dry_run: bool, **options: Any) -> None:
+    """Grow the model in SOURCE: a checkpoint file, a model folder or a hub id.
+
+    Without -o the result is written beside the input, with "-grown" in its name.
+    """
+    if options["channels"] is not None and options["ratio"] is not None:
+        raise click.UsageError("give --channels or --ratio, not both")
+    if options["strategy"] == "widen" and not any(
+        options[k] for k in ("channels", "ratio", "outputs", "inputs")
+    ):
+        raise click.UsageError("say how much to grow: --channels, --ratio, --outputs or --inputs")
+
+    from growkit.plan.request import Request
+    from growkit.store.job import expand_source
+
+    job = {key: options.pop(key) for key in ("model", "shapes", "dtype", "strict", "force")}
+    result = expand_source(source, Request(**options), output, dry_run=dry_run, **job)
+    show(result.report)
+    if dry_run:
+        show(f"Dry run: {result.path} was not written.")
+    else:
+        show(f"Wrote {result.path}", f"Load it with {result.loader}")

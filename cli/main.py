@@ -1,0 +1,38 @@
+"""The `growkit` command. Commands import torch only when they run, so that --help is instant."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+from growkit.cli.expand import expand
+from growkit.cli.inspect import inspect
+from growkit.cli.verify import verify
+
+from growkit.errors import GrowkitError
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except GrowkitError as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(package_name="growkit")
+def growkit() -> None:
+    """Widen a trained PyTorch model: same class, same function, new channels that learn."""
+
+
+for _command in (expand, inspect, verify):
+    growkit.add_command(_command)
+
+
+def main() -> None:
+    # Leaving by an exception lets unfinished files be removed.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    growkit(prog_name="growkit")

@@ -1,0 +1,26 @@
+"""`growkit verify`."""
+
+import click
+from growkit.cli.shared import show, source_options
+
+
+@click.command()
+@click.argument("old")
+@click.argument("new")
+@source_options
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    help="The largest difference to accept, relative to the output's scale. By default it suits the dtype.",
+)
+def verify(old: str, new: str, model: str | None, shapes: list[list[int]], tolerance: float | None) -> None:
+    """Check that the model in NEW computes what the model in OLD does. Exits with 1 if it does not."""
+    from growkit.store.comparison import compare_sources
+
+    result = compare_sources(old, new, model, shapes)
+    limit = result.tolerance if tolerance is None else tolerance
+    show(f"Parameters: {result.parameters[0]:,} -> {result.parameters[1]:,}")
+    show(f"Output difference: {result.difference:.1e} of the output's scale (tolerance {limit:.0e})")
+    if not result.difference <= limit:
+        raise click.ClickException("the two models do not compute the same function")
+    show("The two models compute the same function" + (", up to 16-bit rounding." if result.is_half else "."))

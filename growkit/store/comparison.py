@@ -1,0 +1,54 @@
+"""Compare two checkpoints by what they compute."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from growkit.errors import VerificationError, first_line
+from growkit.history import History, history_of
+from growkit.plan.steps import Widen
+from growkit.store.sources import open_source
+from growkit.trace.recorder import trace_model
+from growkit.verify import HALF_TOLERANCE, TOLERANCES, Reference, promote
+
+
+class Comparison(NamedTuple):
+    parameters: tuple[int, int]
+    difference: float
+    tolerance: float
+    # The new weights are stored in 16 bits, and growth had to round some of them.
+    is_half: bool
+
+
+def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequence[int]]) -> Comparison:
+    after = open_source(new, model)
+    later = history_of(after.model) or History()
+    # A bare file that fits several models is the one that the new file says it was grown as.
+    if model is None and later.architecture and later.architecture.library in ("torchvision", "timm"):
+        before = open_source(old, None, shapes, fallback=str(later.architecture))
+    else:
+        before = open_source(old, model, shapes)
+    earlier = history_of(before.model) or History()
+    if not shapes and later.inputs and not earlier.inputs and not earlier.steps:
+        History(earlier.architecture, inputs=later.inputs).attach(before.model)
+    steps = later.steps[len(earlier.steps) :]
+    counts = [sum(parameter.numel() for parameter in source.model.parameters()) for source in (before, after)]
+    is_half = any(parameter.itemsize < 4 for parameter in after.model.parameters())
+    was_narrowed = next(before.model.parameters()).dtype != next(after.model.parameters()).dtype
+    is_half &= was_narrowed or not steps or any(isinstance(step, Widen) and step.rounds for step in steps)
+    dtype = torch.promote_types(*(next(source.model.parameters()).dtype for source in (before, after)))
+    dtype = torch.promote_types(dtype, torch.float32)
+    example = promote(before.model, before.example, dtype)
+    promote(after.model, example, dtype)
+    reference = Reference(before.model, example, trace_model(before.model, example).train_modules)
+    try:
+        found = reference.difference(after.model, steps)
+    except Exception as error:
+        raise VerificationError(f"{new} does not run on the inputs of {old} ({first_line(error)})") from error
+    if found == math.inf:
+        raise VerificationError("the two models give outputs of different shapes, or one gives NaN")
+    return Comparison(
+        (counts[0], counts[1]), found, HALF_TOLERANCE if is_half else TOLERANCES[torch.float32], is_half
+    )

@@ -1,0 +1,73 @@
+"""growkit's entry in the metadata of a safetensors file. docs/formats.md describes it."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from growkit.errors import CheckpointError, first_line
+from growkit.history import History
+from growkit.limits import MAX_METADATA_BYTES, MAX_STEPS
+from growkit.store.weights import Tensors, Weights
+
+VERSION = 1
+EXTRAS_PREFIX = "growkit.extra/"
+
+
+@dataclass(frozen=True)
+class Record:
+    history: History
+    # For messages only: a class is never imported on a file's word.
+    class_name: str = ""
+    # The dtypes of buffers that are not stored, where they are not float32.
+    buffer_dtypes: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _check_size(text: str, steps: int, what: str) -> None:
+    if len(text) > MAX_METADATA_BYTES:
+        raise CheckpointError(
+            f"{what} has {len(text):,} bytes of metadata; the limit is {MAX_METADATA_BYTES:,}"
+        )
+    if steps > MAX_STEPS:
+        raise CheckpointError(f"{what} has {steps:,} growth steps; the limit is {MAX_STEPS:,}")
+
+
+def encode(record: Record) -> dict[str, str]:
+    fields = {"class": record.class_name, "buffer_dtypes": record.buffer_dtypes, "notes": record.notes}
+    text = json.dumps({**record.history.to_dict(), **fields}, separators=(",", ":"))
+    _check_size(text, len(record.history.steps), "this model")
+    return {"format": "pt", "growkit": text, "growkit.version": str(VERSION), "growkit.sha256": _digest(text)}
+
+
+def decode(weights: Weights, path: Path) -> Record | None:
+    """None for a file that growkit did not write."""
+    if not any(key.startswith("growkit") for key in weights.metadata):
+        return None
+    version, text = weights.metadata.get("growkit.version", ""), weights.metadata.get("growkit", "")
+    if version.isdecimal() and len(version) < 10 and int(version) > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this growkit reads up to {VERSION}; upgrade growkit"
+        )
+    _check_size(text, 0, str(path))
+    try:
+        if version != str(VERSION) or weights.metadata.get("growkit.sha256") != _digest(text):
+            raise ValueError("its version or checksum is wrong")
+        data = json.loads(text)
+        _check_size(text, len(data["steps"]), str(path))
+        history = History.from_dict({key: data[key] for key in ("architecture", "steps", "inputs")})
+        return Record(history, str(data["class"]), dict(data["buffer_dtypes"]), dict(data["notes"]))
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise CheckpointError(f"the growkit metadata of {path} is damaged ({first_line(error)})") from error
+
+
+def split_extras(tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """The model's own tensors, and those stored beside them."""
+    own = {key: tensor for key, tensor in tensors.items() if not key.startswith(EXTRAS_PREFIX)}
+    # The originals are views of the file, which the next checkpoint may replace.
+    return own, {key.removeprefix(EXTRAS_PREFIX): t.clone() for key, t in tensors.items() if key not in own}

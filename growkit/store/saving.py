@@ -1,0 +1,141 @@
+"""`save`: one safetensors file, or a model folder."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+
+from growkit.analysis import core_of, has_config
+from growkit.errors import CheckpointError, GrowkitError
+from growkit.history import Architecture, History, history_of
+from growkit.store import metadata, pretrained
+from growkit.store.architectures import build, suggest_architecture
+from growkit.store.examples import example_for
+from growkit.store.files import PathLike, atomic
+from growkit.store.sources import restore
+from growkit.store.weights import PICKLE_SUFFIXES, Tensors
+from growkit.trace.borrow import borrowed, first_names
+from growkit.verify import TOLERANCES, difference, promote, run
+
+
+def save(model: nn.Module, path: PathLike) -> None:
+    """Write the model so that `load` brings it back, grown or not. A failed write leaves `path` as it was.
+
+    A path that ends in .safetensors becomes one file. Any other becomes a new folder; for a transformers
+    model whose config can state its widths, that is an ordinary folder for `from_pretrained`.
+    """
+    write(model, Path(path))
+
+
+def check_target(path: Path) -> None:
+    if path.suffix in PICKLE_SUFFIXES:
+        raise CheckpointError(f"growkit writes safetensors only; end {path.name} in .safetensors")
+    try:
+        if path.suffix == ".safetensors" and path.is_dir():
+            raise CheckpointError(f"{path} is a folder")
+        if path.suffix != ".safetensors" and path.exists() and (path.is_file() or any(path.iterdir())):
+            raise CheckpointError(
+                f"{path} exists, and a model folder is never written over anything; "
+                "remove it, or choose another name or one that ends in .safetensors"
+            )
+    except OSError as error:
+        raise CheckpointError(f"can't write {path}: {error.strerror}") from error
+
+
+def write(model: nn.Module, path: Path, companions: Path | None = None) -> bool:
+    """Say whether stock transformers loads the result. `companions` is a folder with a tokenizer to pass on."""
+    check_target(path)
+    # A routed model is a network with its routes beside it.
+    parts: Any = getattr(type(model), "checkpoint_parts", lambda plain: (plain, {}, {}))
+    network, extras, notes = parts(model)
+    core = core_of(network)
+    if path.suffix == ".safetensors":
+        write_checkpoint(core, path, extras, notes)
+        return False
+    with atomic(path) as folder:
+        folder.mkdir()
+        is_native = has_config(core) and not extras and pretrained.write_pretrained(core, folder)
+        if not is_native:
+            shutil.rmtree(folder)
+            folder.mkdir()
+            # Under this name from_pretrained finds no weights, and so can't build a wrong model.
+            _write_file(core, folder / "growkit.safetensors", extras, notes)
+        if companions and has_config(core):
+            pretrained.copy_companions(companions, folder)
+    return is_native
+
+
+def write_checkpoint(
+    model: nn.Module,
+    path: PathLike,
+    extras: Mapping[str, torch.Tensor] | None = None,
+    notes: dict[str, Any] | None = None,
+) -> None:
+    """One file with the model, and beside it further tensors and JSON notes, which `load` passes over."""
+    with atomic(path) as file:
+        _write_file(core_of(model), file, extras or {}, notes or {})
+
+
+def _write_file(
+    model: nn.Module, file: Path, extras: Mapping[str, torch.Tensor], notes: dict[str, Any]
+) -> None:
+    state = _state(model)
+    dtypes = {
+        name: str(buffer.dtype).removeprefix("torch.")
+        for name, buffer in model.named_buffers()
+        if name not in state and buffer.is_floating_point() and buffer.dtype != torch.float32
+    }
+    history = history_of(model) or History(suggest_architecture(model))
+    record = metadata.Record(history, type(model).__name__, dtypes, notes)
+    record = replace(
+        record, history=replace(history, architecture=_checked_architecture(model, record, state))
+    )
+    tensors = state | {metadata.EXTRAS_PREFIX + key: tensor for key, tensor in extras.items()}
+    save_file(_apart(tensors), file, metadata.encode(record))
+
+
+def _state(model: nn.Module) -> Tensors:
+    """The state_dict, with a tied tensor under its first name only."""
+    state, first = model.state_dict(), first_names(model)
+    for key, value in state.items():
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            raise CheckpointError(
+                f"{key} in the state_dict is not a dense tensor, and safetensors can't hold it"
+            )
+    return {key: t for key, t in state.items() if first.get(key, key) == key or first[key] not in state}
+
+
+def _apart(tensors: Tensors) -> Tensors:
+    """safetensors takes only contiguous tensors that share no memory."""
+    seen, apart = set(), {}
+    for key, tensor in tensors.items():
+        storage = tensor.untyped_storage()
+        is_view = storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes
+        apart[key] = tensor.detach().to("cpu", copy=is_view).contiguous()
+        seen.add(storage.data_ptr())
+    return apart
+
+
+def _checked_architecture(model: nn.Module, record: metadata.Record, state: Tensors) -> Architecture | None:
+    """A name is stored only if it rebuilds this model: a class and its shapes don't show strides or hooks."""
+    history = record.history
+    architecture = pretrained.describe(model, history) if has_config(model) else history.architecture
+    if architecture is None or history.confirmed:
+        return architecture
+    try:
+        rebuilt = build(architecture)
+        restore(
+            rebuilt, replace(record, history=replace(history, architecture=architecture)), state, architecture
+        )
+        example, device = example_for(rebuilt), next(model.parameters()).device
+        with borrowed(model):
+            ours = run(model, promote(model, example.map(lambda tensor: tensor.to(device))))
+        theirs = run(rebuilt, promote(rebuilt, example))
+    except (GrowkitError, RuntimeError, ValueError, TypeError, AssertionError):
+        return None
+    return architecture if difference(ours, theirs) <= TOLERANCES[torch.float32] else None
