@@ -9,13 +9,31 @@ if TYPE_CHECKING:
     from growkit.analysis import analyze
     from growkit.couple.custom import register_rule
     from growkit.expansion import carry, expand, report
+    from growkit.sparse.projected import ProjectedSparseGrow
+    from growkit.sparse.routed import RoutedSparseGrow
+    from growkit.sparse.sparsegrow import SparseGrow
     from growkit.store.loading import load
     from growkit.store.saving import save
 
-__all__ = ["GrowkitError", "analyze", "carry", "expand", "load", "register_rule", "report", "save"]
+__all__ = [
+    "GrowkitError",
+    "ProjectedSparseGrow",
+    "RoutedSparseGrow",
+    "SparseGrow",
+    "analyze",
+    "carry",
+    "expand",
+    "load",
+    "register_rule",
+    "report",
+    "save",
+]
 
 # Imported on first use, so that `growkit --help` does not wait for torch.
 _HOMES = {
+    "ProjectedSparseGrow": "sparse.projected",
+    "RoutedSparseGrow": "sparse.routed",
+    "SparseGrow": "sparse.sparsegrow",
     "analyze": "analysis",
     "carry": "expansion",
     "expand": "expansion",

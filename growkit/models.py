@@ -5,6 +5,25 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from growkit.errors import RequestError
+
+
+class MLP(nn.Module):
+    """Flattened inputs through `depth` hidden layers of one width."""
+
+    def __init__(self, inputs: int = 784, num_classes: int = 10, width: int = 512, depth: int = 2) -> None:
+        super().__init__()
+        if not 1 <= depth <= 64:
+            raise RequestError(f"an MLP has from 1 to 64 hidden layers, not {depth}")
+        self.hidden = nn.ModuleList(nn.Linear(width if index else inputs, width) for index in range(depth))
+        self.fc = nn.Linear(width, num_classes)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.flatten(1)
+        for layer in self.hidden:
+            x = layer(x).relu()
+        return self.fc(x)
+
 
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
@@ -45,4 +64,4 @@ def _stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
     return nn.Sequential(BasicBlock(inputs, outputs, stride), BasicBlock(outputs, outputs, 1))
 
 
-MODELS: dict[str, Callable[..., nn.Module]] = {"resnet18": ResNet18}
+MODELS: dict[str, Callable[..., nn.Module]] = {"mlp": MLP, "resnet18": ResNet18}

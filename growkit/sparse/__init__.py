@@ -1,0 +1,1 @@
+"""Sparse training with frozen weights, and what builds on it."""

@@ -1,0 +1,198 @@
+"""One weight under sparse training: its thresholds, their gradient, and the mask that they make."""
+
+import torch
+from torch import nn
+
+from growkit.apply.tensors import carry_tensor
+from growkit.plan.steps import TensorGrowth
+from growkit.sparse.bits import bits, pack
+from growkit.sparse.gate import Gate, State, along
+
+_TABLES_AND_NORMS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+
+
+def unit_axis(model: nn.Module, name: str, parameter: torch.Tensor) -> int | None:
+    """The axis of a weight's output units; None for biases, norms, tables and the like, which stay dense."""
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    if parameter.ndim < 2 or isinstance(module, _TABLES_AND_NORMS):
+        return None
+    if "weight" not in leaf and 1 in parameter.shape[:2]:
+        return None
+    # Transposed convolutions and GPT-2's linear layers store (inputs, outputs).
+    return int(getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D")
+
+
+def step_slope(x: torch.Tensor) -> torch.Tensor:
+    """What stands in for the step function's derivative: 2 − 4|x| up to 0.4, then 0.4 up to 1. Overwrites x."""
+    # Capping |x| at 0.4 gives the plateau; sending |x| > 1 to 0.5 gives the zero.
+    x.abs_()
+    beyond = torch.gt(x, 1, out=torch.empty_like(x))
+    return x.clamp_(max=0.4).add_(beyond, alpha=0.1).mul_(-4).add_(2)
+
+
+class Pruner(Gate):
+    """The parameter always holds W⊙M, so the model needs no hook and no other forward pass.
+
+    With `remembers` (the learned reading) the masked entries live on in `shadow`, where they collect the
+    gradient that is passed straight through; without it (ramp) they start again from zero at each step.
+    """
+
+    def __init__(self, parameter: nn.Parameter, axis: int, remembers: bool) -> None:
+        self.axis = axis
+        # A density is a share of this, so that growth adds tasks and not weights to each task.
+        self.first_size = parameter.numel()
+        shape = [size if index == axis else 1 for index, size in enumerate(parameter.shape)]
+        dtype = torch.promote_types(parameter.dtype, torch.float32)
+        self.threshold = torch.zeros(shape, dtype=dtype, device=parameter.device, requires_grad=True)
+        self.velocity = torch.zeros_like(self.threshold)
+        self.loss_gradient = torch.zeros_like(self.threshold)
+        self.shadow = torch.zeros_like(parameter) if remembers else None
+        # Entries added in mid-task start a threshold of their own at zero. Under the old one, the zeros
+        # of exact growth would never get far enough to survive.
+        self.young: torch.Tensor | None = None
+        self.young_threshold = torch.zeros_like(self.threshold)
+        self._scratch = torch.empty_like(parameter)
+        super().__init__(parameter)
+
+    def hold(self, preserved: torch.Tensor) -> None:
+        super().hold(preserved)
+        self._magnitude_bits = self._free_bits & torch.iinfo(self._free_bits.dtype).max
+
+    @property
+    def _other_axes(self) -> list[int]:
+        return [axis for axis in range(self.parameter.ndim) if axis != self.axis]
+
+    def latent(self) -> torch.Tensor:
+        """W, before the mask."""
+        weight = self.parameter.detach()
+        return weight if self.shadow is None else weight + self.shadow
+
+    def _bar(self) -> torch.Tensor:
+        threshold = self.threshold.detach()
+        if self.young is not None:
+            threshold = torch.where(self.young, self.young_threshold, threshold)
+        return threshold.to(self.parameter.dtype)
+
+    def read_gradient(self) -> None:
+        """∂L/∂tᵢ = −Σⱼ ∂L/∂(W⊙M)ᵢⱼ · Wᵢⱼ · H(|Wᵢⱼ| − tᵢ). Preserved entries have no gradient by now."""
+        if self.parameter.grad is None:
+            self.loss_gradient.zero_()
+            return
+        latent = self.latent()
+        slope = step_slope(torch.abs(latent, out=self._scratch).sub_(self._bar()))
+        total = slope.mul_(latent).mul_(self.parameter.grad).sum(self._other_axes, keepdim=True)
+        # A gradient scaler lets overflowed gradients reach a fused optimizer, which then skips the step.
+        self.loss_gradient.copy_(total.neg_().nan_to_num_(0, 0, 0))
+
+    def step_threshold(self, alpha: float, rate: float | torch.Tensor, momentum: float) -> None:
+        """Plain SGD. In Adam the thresholds would lose α, which it normalises away."""
+        threshold = self.threshold.detach()
+        self.velocity.mul_(momentum).add_(self.loss_gradient)
+        # In closed form, so that neither a loss scale nor accumulation can change α.
+        if self.threshold.grad is not None:
+            self.velocity.sub_(threshold.neg().exp_(), alpha=alpha)
+            self.threshold.grad = None
+        change = self.velocity * rate
+        threshold.sub_(change).clamp_(min=0)
+        if self.young is not None:
+            self.young_threshold.sub_(change).clamp_(min=0)
+
+    def restore(self) -> None:
+        """Mask the free entries and put back the preserved ones, in three passes."""
+        if not self.stepped:
+            super().restore()
+            return
+        weight = bits(self.parameter)
+        source = weight if self.shadow is None else bits(self.shadow.add_(self.parameter.detach()))
+        kept = torch.bitwise_and(source, self._magnitude_bits, out=bits(self._scratch)).gt_(bits(self._bar()))
+        torch.addcmul(self._frozen_bits, source, kept, out=weight)
+        if self.shadow is not None:
+            source.addcmul_(source, kept, value=-1).bitwise_and_(self._free_bits)
+
+    def reset_if_empty(self) -> None:
+        """After `restore`: a layer that keeps 1% of its free weights or less starts its thresholds again."""
+        is_alive = bits(self._scratch).sum(dtype=torch.int32) > self.free_count // 100
+        for tensor in (self.threshold.detach(), self.velocity, self.young_threshold):
+            tensor.mul_(is_alive)
+
+    def budget(self, density: float) -> int:
+        return max(1, round(density * self.first_size))
+
+    def aim(self, density: float, progress: float, young_progress: float) -> None:
+        """Set the thresholds that leave the share of weights due at this point of a cubic schedule."""
+        magnitudes = self.latent().abs()
+        bits(magnitudes).bitwise_and_(self._free_bits)
+        free, pools = self.free_count, []
+        if self.young is not None:
+            young = magnitudes[self.young]
+            pools.append((self.young_threshold, young, len(young), young_progress))
+            magnitudes, free = magnitudes * ~self.young, free - len(young)
+        pools.append((self.threshold.detach(), magnitudes, free, progress))
+        # Never more than half of what is left, so that late tasks get less but not nothing.
+        final = min(self.budget(density) / max(free, 1), 0.5 if self.preserved_count else 1)
+        for threshold, values, size, share in pools:
+            count = round(size * (final + (1 - final) * (1 - min(share, 1)) ** 3))
+            threshold.copy_(cutoff(values, count) if count < size else torch.zeros(()))
+
+    def trained(self) -> torch.Tensor:
+        return super().trained() & (self.parameter != 0)
+
+    def restart(self) -> None:
+        for tensor in (self.threshold.detach(), self.velocity, self.young_threshold, self.shadow):
+            if tensor is not None:
+                tensor.zero_()
+        self.young = None
+
+    def draw(self, entries: torch.Tensor, generator: torch.Generator) -> None:
+        """Give these entries random values, of the size that a fresh layer has."""
+        fan_in = self.parameter.numel() // self.parameter.shape[self.axis]
+        noise = torch.empty(self.parameter.shape).uniform_(-1, 1, generator=generator) * fan_in**-0.5
+        weight = self.parameter.detach()
+        weight.copy_(torch.where(entries, noise.to(weight), weight))
+
+    def revive(self, generator: torch.Generator) -> None:
+        """A unit that was pruned whole gives no signal, so nothing could bring it back."""
+        is_empty = ~(self.parameter != 0).any(self._other_axes, keepdim=True)
+        taken = self.preserved if self.untrained is None else self.preserved | self.untrained
+        self.draw(is_empty & ~taken, generator)
+
+    def _floats(self) -> dict[str, torch.Tensor]:
+        tensors = {"threshold": self.threshold.detach(), "velocity": self.velocity}
+        if self.young is not None:
+            tensors["young_threshold"] = self.young_threshold
+        return tensors if self.shadow is None else {**tensors, "shadow": self.shadow}
+
+    def state(self) -> State:
+        state = {**super().state(), **self._floats()}
+        if self.shadow is not None and not self.shadow.any():
+            del state["shadow"]
+        state["first_size"] = torch.tensor(self.first_size)
+        return state if self.young is None else {**state, "young": pack(self.young)}
+
+    def load(self, state: State) -> None:
+        super().load(state)
+        self.restart()
+        self.young = self._optional_mask(state, "young")
+        for key, tensor in self._floats().items():
+            if key != "shadow" or key in state:
+                tensor.copy_(state[key].view(tensor.shape))
+        self.first_size = int(state["first_size"])
+
+    def inherit(self, old: Gate, growth: TensorGrowth) -> None:
+        super().inherit(old, growth)
+        assert isinstance(old, Pruner)
+        self.first_size = old.first_size
+        units = along(growth, self.axis)
+        self.threshold.detach().copy_(carry_tensor(old.threshold, units))
+        self.velocity = carry_tensor(old.velocity, units)
+        if old.shadow is not None:
+            self.shadow = carry_tensor(old.shadow, growth)
+        if old.stepped:
+            self.young = carry_tensor(old.no_entries() if old.young is None else old.young, growth, True)
+
+
+def cutoff(magnitudes: torch.Tensor, count: int) -> torch.Tensor:
+    """The value that at most `count` of the magnitudes exceed."""
+    flat = magnitudes.flatten()
+    return flat.kthvalue(len(flat) - count).values if count < len(flat) else flat.new_zeros(())

@@ -1,0 +1,190 @@
+"""SparseGrow that can get each earlier network back exactly, and picks one for each input."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from growkit.apply.tensors import carry_tensor, seeded
+from growkit.errors import RequestError
+from growkit.growth import Growth
+from growkit.plan.steps import Fill, Widen
+from growkit.sparse.gate import State, along, section
+from growkit.sparse.routed_model import FIRST_TASK, FREE, SHARED, RoutedModel, Routes
+from growkit.sparse.router import extended
+from growkit.sparse.sparsegrow import SparseGrow, check_number
+from growkit.trace.borrow import named_tensors
+from growkit.trace.example import Example
+
+_FROM_OLD_WEIGHTS = (Fill.MEAN, Fill.COPY, Fill.SPLIT, Fill.BALANCED)
+
+
+class RoutedSparseGrow(SparseGrow):
+    """Records which task froze each weight, and each task's biases and norms. `export()` is the predictor.
+
+    Args:
+        inherit: Build each task's network on top of the earlier ones, which suits related tasks. Otherwise
+            a task sees only its own weights and those of `preserve`, and the model that you train holds
+            zeros where the other tasks' weights are.
+        router_rank: The directions that the router stores for a task, shared among its classes.
+        features: What the router reads: the "input", or the last features of the first task's "network".
+
+    The other arguments are SparseGrow's.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        alpha: float | None = None,
+        *,
+        inherit: bool = False,
+        router_rank: int = 64,
+        features: str = "input",
+        **options: Any,
+    ) -> None:
+        check_number("router_rank", router_rank, 0)
+        if features not in ("input", "network"):
+            raise RequestError(f"unknown features {features!r}; choose from input, network")
+        heads = [
+            name for name, module in getattr(model, "named_modules", list)() if type(module) is nn.Linear
+        ]
+        if features == "network" and not heads:
+            raise RequestError('features="network" reads what the last Linear layer does, and there is none')
+        super().__init__(model, optimizer, alpha, **{**options, "freeze_statistics": False})
+        self.router_rank = int(router_rank)
+        owners = {name: torch.zeros_like(p.parameter, dtype=torch.int16) for name, p in self.pruners.items()}
+        self.routes = Routes(inherit, owners)
+        if features == "network":
+            head = model.get_submodule(heads[-1])
+            self.routes.feature_layer = next(name for name, m in self.core.named_modules() if m is head)
+        # Without inheritance, the weights of finished tasks, which the model being trained does not see.
+        self.hidden: State = {}
+
+    def preserve(self, density: float = 1.0, *, skip: str | Sequence[str] = ()) -> None:
+        if self.tasks:
+            raise RequestError("preserve is for pretrained weights; call it before the first task ends")
+        super().preserve(density, skip=skip)
+        self._claim(SHARED)
+
+    def _preserve(self, name: str, entries: torch.Tensor) -> None:
+        """Biases and norms stay free: each task has its own."""
+        if name in self.pruners:
+            super()._preserve(name, entries)
+
+    def _claim(self, owner: int) -> None:
+        for name, owners in self.routes.owners.items():
+            self.routes.owners[name] = owners.masked_fill(
+                self.pruners[name].preserved & (owners == FREE), owner
+            )
+
+    def end_task(self, batches: Iterable[Any] | None = None) -> None:
+        """`batches` gives (inputs, labels) of the task that ends. A few thousand inputs are enough."""
+        device = next(self.core.parameters()).device
+        pairs = [(x.to(device), y.to(device)) for x, y in batches or ()]
+        if not pairs or any(y.ndim != 1 or y.is_floating_point() for _, y in pairs):
+            raise RequestError(
+                "the router needs statistics: pass end_task batches of (inputs, class numbers)"
+            )
+        routes, task = self.routes, self.tasks
+        trained = self._groups()
+        for name, pruner in self.pruners.items():
+            if name not in trained or not pruner.parameter.requires_grad:
+                # A layer that the user keeps fixed belongs to every task.
+                self._preserve(name, pruner.parameter != 0)
+        self._claim(SHARED)
+        super().end_task()
+        self._claim(FIRST_TASK + task)
+        for name, tensor in named_tensors(self.core).items():
+            if name not in routes.owners:
+                earlier = [routes.variants[name]] if task else []
+                routes.variants[name] = torch.cat([*earlier, tensor.detach()[None]])
+        if routes.feature_layer is not None and routes.feature_mask is None:
+            weight = self.core.get_parameter(f"{routes.feature_layer}.weight")
+            routes.feature_mask = torch.ones(weight.shape[1], dtype=torch.bool, device=device)
+        if not routes.inherits:
+            self._hide()
+            self._draw_free()
+        predictor = self._predictor()
+        with torch.no_grad():
+            features = torch.cat([predictor.features(x) for x, _ in pairs])
+        labels = torch.cat([y.long() for _, y in pairs])
+        routes.router = extended(routes.router, features, labels, task, self.router_rank)
+
+    def _hide(self) -> None:
+        for name, pruner in self.pruners.items():
+            weight, owners = pruner.parameter.detach(), self.routes.owners[name]
+            is_last = owners == FIRST_TASK + self.tasks - 1
+            earlier = self.hidden.get(name, torch.zeros_like(weight))
+            self.hidden[name] = torch.where(is_last | (owners == SHARED), weight, earlier)
+            weight.masked_fill_(is_last, 0)
+            pruner.hold(pruner.preserved)
+
+    def _draw_free(self) -> None:
+        """The next task starts from a fresh network in the free entries, or from the pretrained one."""
+        for name, pruner in self.pruners.items():
+            if not (self.routes.owners[name] == SHARED).any():
+                pruner.draw(~pruner.preserved, seeded(self.seed, name, self.tasks))
+
+    def _predictor(self) -> RoutedModel:
+        network = super().export()
+        for name, owners in self.routes.owners.items():
+            weight = network.get_parameter(name).detach()
+            weight.copy_(self.hidden.get(name, weight).masked_fill(owners == FREE, 0))
+        return RoutedModel(network, copy.deepcopy(self.routes))
+
+    def export(self) -> RoutedModel:
+        """The predictor for all finished tasks. `growkit.save` and `growkit.load` take it like any model."""
+        if not self.tasks:
+            raise RequestError("no task has ended yet, so there is nothing to route to")
+        return self._predictor()
+
+    def protected(self) -> list[str]:
+        return list(named_tensors(self.core)) if self.tasks else super().protected()
+
+    def plan(self, example: Example, channels: int | None, **options: Any) -> Growth:
+        growth = super().plan(example, channels, **options)
+        step = growth.step
+        if not isinstance(step, Widen) or step.inputs or step.outputs:
+            raise RequestError("a routed model grows by widening its hidden layers only")
+        for name in self.pruners.keys() & step.tensors.keys():
+            if any(axis.new_positions(*_FROM_OLD_WEIGHTS) for axis in step.tensors[name].axes):
+                raise RequestError(
+                    f"the new entries of {name} depend on its old ones, so a task's network would change "
+                    f"without them; pass skip={name.rpartition('.')[0]!r}"
+                )
+        return growth
+
+    def grow(self, example: Example, growth: Growth) -> None:
+        super().grow(example, growth)
+        assert isinstance(growth.step, Widen)
+        routes = self.routes
+        for name, change in growth.step.tensors.items():
+            for tensors in (routes.owners, self.hidden):
+                if name in tensors:
+                    tensors[name] = carry_tensor(tensors[name], change)
+            if name in routes.variants:
+                fill = name.endswith("running_var")
+                routes.variants[name] = torch.stack(
+                    [carry_tensor(t, change, fill) for t in routes.variants[name]]
+                )
+            if name == f"{routes.feature_layer}.weight" and routes.feature_mask is not None:
+                routes.feature_mask = carry_tensor(routes.feature_mask[None], along(change, 1))[0]
+        if self.hidden and not self.steps:
+            self._draw_free()
+
+    def state(self) -> tuple[State, dict[str, Any]]:
+        (extras, notes), (route_extras, route_notes) = super().state(), self.routes.state()
+        hidden = {f"routed/weights/{name}": tensor for name, tensor in self.hidden.items()}
+        return {**extras, **route_extras, **hidden}, {**notes, **route_notes}
+
+    def load_state(self, extras: State, notes: dict[str, Any]) -> None:
+        super().load_state(extras, notes)
+        device = next(self.core.parameters()).device
+        self.routes, self.hidden = (
+            Routes.from_state(extras, notes, device),
+            section(extras, "routed/weights", device),
+        )

@@ -1,0 +1,349 @@
+"""SparseGrow (Zhao et al.): sparse training, gradient gating and layer expansion, in the user's own loop."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from growkit.analysis import core_of
+from growkit.apply.modules import copy_with
+from growkit.apply.tensors import seeded
+from growkit.errors import RequestError
+from growkit.expansion import commit
+from growkit.growth import Growth, prepare
+from growkit.plan.request import Request, matching
+from growkit.plan.steps import Step, Widen
+from growkit.sparse import storage
+from growkit.sparse.capacity import Shortage, relieve
+from growkit.sparse.gate import Gate, State
+from growkit.sparse.pruner import Pruner, cutoff, unit_axis
+from growkit.sparse.statistics import freeze_statistics, thaw_statistics
+from growkit.summary import Report
+from growkit.trace.example import Example
+
+_PAPER_ALPHA = 1e-4
+# With a target density, the thresholds are set again after this many steps.
+_AIM_EVERY = 50
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+        bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise RequestError(f"{name} must be a number {bounds}; got {value!r}")
+
+
+class SparseGrow:
+    """Learn tasks in turn: each keeps a sparse share of the weights, which later tasks can't change.
+
+    It works through hooks on the optimizer and the gradients; parameter names and the forward pass stay.
+    Create it once the model is on its device.
+
+    Args:
+        alpha: The weight of the penalty that raises the thresholds; 1e-4 unless `density` is given.
+        density: Instead of `alpha`, the share of each layer's weights that a task keeps.
+        ramp_steps: With `density`, the optimizer steps over which a task gets there.
+        reading: "ramp" overwrites pruned weights; "learned" only masks them, and the loss moves thresholds.
+        freeze_statistics: Once anything is preserved, BatchNorm uses and keeps its running statistics.
+        seed: For growth, and for units that are drawn again.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        alpha: float | None = None,
+        *,
+        density: float | None = None,
+        ramp_steps: int = 500,
+        reading: str = "ramp",
+        freeze_statistics: bool = True,
+        seed: int = 0,
+    ) -> None:
+        if alpha is not None and density is not None:
+            raise RequestError("give alpha or density, not both")
+        if reading not in ("ramp", "learned"):
+            raise RequestError(f"unknown reading {reading!r}; choose from ramp, learned")
+        if not isinstance(optimizer, Optimizer):
+            raise RequestError(f"the optimizer must be a torch optimizer, not {type(optimizer).__name__}")
+        self.alpha = 0.0 if density is not None else _PAPER_ALPHA if alpha is None else alpha
+        check_number("alpha", self.alpha, 0)
+        check_number("ramp_steps", ramp_steps, 1)
+        if density is not None:
+            check_number("density", density, 1e-6, 1)
+        self.model, self.optimizer, self.core = model, optimizer, core_of(model)
+        if not self._groups():
+            raise RequestError("the optimizer holds none of this model's parameters")
+        if any(parameter.is_complex() for parameter in self.core.parameters()):
+            raise RequestError("complex parameters have no magnitude order to prune by")
+        self.density, self.ramp_steps, self.reading = density, ramp_steps, reading
+        self.freezes_statistics, self.seed = freeze_statistics, seed
+        # Finished tasks, steps in this one, and the step at which the model last grew.
+        self.tasks = self.steps = self.grown_at = 0
+        self.gates: dict[str, Gate] = {}
+        self.attach()
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+
+    @property
+    def preserved(self) -> dict[str, torch.Tensor]:
+        """For each parameter, the entries that no longer change."""
+        return {name: gate.preserved.clone() for name, gate in self.gates.items()}
+
+    @property
+    def thresholds(self) -> dict[str, torch.Tensor]:
+        """For each pruned weight, one threshold an output unit."""
+        return {name: pruner.threshold.detach().flatten().clone() for name, pruner in self.pruners.items()}
+
+    def keep_ratio(self) -> float:
+        """The share of the prunable weights that is in use, by this task or an earlier one."""
+        used = sum(((p.parameter != 0) | p.preserved).sum() for p in self.pruners.values())
+        return float(used) / sum(p.parameter.numel() for p in self.pruners.values()) if self.pruners else 1.0
+
+    def free(self) -> dict[str, float]:
+        """For each weight, the share of its capacity that later tasks can still use."""
+        return {name: p.free_count / p.parameter.numel() for name, p in self.pruners.items()}
+
+    def penalty(self) -> torch.Tensor:
+        """α·Σ exp(−t), to add to the loss. Zero with a target density."""
+        if not self.alpha or not self.pruners:
+            return next(self.core.parameters()).new_zeros(())
+        thresholds = torch.cat([pruner.threshold.flatten() for pruner in self.pruners.values()])
+        return thresholds.neg().exp().sum() * self.alpha
+
+    def preserve(self, density: float = 1.0, *, skip: str | Sequence[str] = ()) -> None:
+        """Keep what a pretrained model knows: every weight, or the largest `density` of each layer's.
+
+        `skip` has glob patterns of layers that stay free, such as a new head.
+        """
+        check_number("density", density, 0, 1)
+        layers = {name: name.rpartition(".")[0] for name in self.gates}
+        skipped = matching([skip] if isinstance(skip, str) else skip, layers.values())
+        for name, gate in self.gates.items():
+            if layers[name] in skipped:
+                continue
+            kept = ~(gate.no_entries() if gate.untrained is None else gate.untrained)
+            if isinstance(gate, Pruner) and density < 1:
+                magnitudes = gate.parameter.detach().abs() * kept
+                large = magnitudes > cutoff(magnitudes, round(density * int(kept.sum())))
+                gate.parameter.detach().masked_fill_(kept & ~large & ~gate.preserved, 0)
+                kept = large
+            self._preserve(name, kept)
+        self._settle()
+
+    def end_task(self, batches: Iterable[Any] | None = None) -> None:
+        """Preserve what this task trained and kept, and start the thresholds again.
+
+        `batches` is for the routed and projected variants, which take statistics from it.
+        """
+        if self.density is not None and self.steps:
+            if self.steps < self.ramp_steps:
+                warnings.warn(
+                    f"the task took {self.steps} steps and ramp_steps is {self.ramp_steps}, so its weights "
+                    "are cut to the density at once; lower ramp_steps",
+                    stacklevel=2,
+                )
+            for pruner in self.pruners.values():
+                pruner.aim(self.density, 1, float(pruner.untrained is None))
+                pruner.restore()
+        # A model that comes trained and ends its first task at once is kept as it is.
+        is_pretrained = not (self.tasks or self.steps or self._has_preserved())
+        for name, gate in self.gates.items():
+            gate.stepped |= is_pretrained
+            self._preserve(name, gate.trained())
+            gate.stepped = False
+        self.tasks, self.steps, self.grown_at = self.tasks + 1, 0, 0
+        self._settle()
+
+    def expand(self, example_inputs: Any, channels: int | None = None, **options: Any) -> Report:
+        """Grow the model, optimizer, masks and thresholds in place, between tasks or within one.
+
+        Takes the options of `growkit.expand` that say what grows and how. A group whose growth would
+        rewrite a preserved value is held. Returns the report.
+        """
+        example = Example.of(example_inputs)
+        growth = self.plan(example, channels, **options)
+        self.grow(example, growth)
+        return growth.report
+
+    def auto_expand(self, example_inputs: Any, max_parameters: int | None = None) -> list[Report]:
+        """Between tasks, widen the groups whose layers are short of free capacity, within a budget.
+
+        Returns a report for each group that grew, so an empty list if nothing had to or could.
+        """
+        if max_parameters is not None:
+            check_number("max_parameters", max_parameters, 1)
+        return relieve(self, Example.of(example_inputs), max_parameters or math.inf)
+
+    def export(self) -> nn.Module:
+        """A plain copy of the model, which needs no growkit state and trains like any other."""
+        plain = copy_with(self.core, {})
+        thaw_statistics(plain)
+        plain.zero_grad()
+        return plain
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Weights, growth, masks and thresholds in one file, which `growkit.load` reads as a model too."""
+        storage.save(self, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Continue from a saved state. The model must be at its original size; optimizer state is dropped."""
+        storage.load(self, path)
+
+    def close(self) -> None:
+        """Remove every hook. The model and the optimizer are then plain again, and nothing is frozen."""
+        for hook in self._hooks:
+            hook.remove()
+        for gate in self.gates.values():
+            gate.release()
+        thaw_statistics(self.core)
+
+    # What follows is for the variants and the trainer.
+
+    def _groups(self) -> dict[str, dict[str, Any]]:
+        """The optimizer's group for each parameter that it trains."""
+        groups = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        return {name: groups[id(p)] for name, p in self.core.named_parameters() if id(p) in groups}
+
+    def make_gate(self, name: str, parameter: nn.Parameter) -> Gate:
+        axis = unit_axis(self.core, name, parameter)
+        return Gate(parameter) if axis is None else Pruner(parameter, axis, self.reading == "learned")
+
+    def attach(self, step: Step | None = None) -> None:
+        """Give each parameter a gate, carrying the old ones through `step`."""
+        old, self.gates = self.gates, {}
+        for name, parameter in self.core.named_parameters():
+            if step is not None and name in old and old[name].parameter is parameter:
+                self.gates[name] = old.pop(name)
+                continue
+            gate = self.gates[name] = self.make_gate(name, parameter)
+            if isinstance(step, Widen):
+                gate.inherit(old[name], step.tensors[name])
+            elif step is not None:
+                gate.untrained = ~gate.no_entries()
+        for gate in old.values():
+            gate.release()
+        self.pruners = {name: gate for name, gate in self.gates.items() if isinstance(gate, Pruner)}
+
+    def _has_preserved(self) -> bool:
+        return any(gate.preserved_count for gate in self.gates.values())
+
+    def _preserve(self, name: str, entries: torch.Tensor) -> None:
+        gate = self.gates[name]
+        gate.hold(gate.preserved | entries)
+        if isinstance(gate, Pruner):
+            gate.restart()
+
+    def _settle(self) -> None:
+        if self.freezes_statistics and (self.tasks or self._has_preserved()):
+            freeze_statistics(self.core)
+        else:
+            thaw_statistics(self.core)
+
+    def protected(self) -> list[str]:
+        return [name for name, gate in self.gates.items() if gate.preserved_count]
+
+    def plan(self, example: Example, channels: int | None, **options: Any) -> Growth:
+        if unknown := options.keys() - (Request.__dataclass_fields__.keys() - {"protect"}):
+            raise RequestError(f"expand has no option {', '.join(sorted(unknown))}")
+        request = Request(channels, protect=self.protected(), **{"seed": self.seed, **options})
+        return prepare(self.core, example, request)
+
+    def grow(self, example: Example, growth: Growth) -> None:
+        for module in self.model.modules():
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                # New rows are calibrated on the example, and each rank has its own.
+                for tensor in growth.tensors.values():
+                    torch.distributed.broadcast(tensor, group=module.process_group, group_src=0)
+        commit(self.model, example, growth, inplace=True, optimizer=self.optimizer)
+        self.attach(growth.step)
+        self.grown_at = self.steps
+
+    def shortages(self) -> dict[str, Shortage]:
+        """A layer is short if it has not twice the free weights that the next task is expected to keep."""
+        found = {}
+        for name, pruner in self.pruners.items():
+            wanted = pruner.preserved_count / max(self.tasks, 1)
+            missing = (
+                2 * (wanted if self.density is None else pruner.budget(self.density)) - pruner.free_count
+            )
+            if missing > 0:
+                found[name] = Shortage((pruner.axis, 1 - pruner.axis), missing / pruner.parameter.numel())
+        return found
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        # `args` starts with the optimizer itself.
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._read_gradients()
+            return None
+
+        def closure_then_read() -> Any:
+            loss = closure()
+            self._read_gradients()
+            return loss
+
+        return args[:1], {**kwargs, "closure": closure_then_read}
+
+    def _read_gradients(self) -> None:
+        for gate in self.gates.values():
+            if gate.parameter.grad is not None:
+                gate.stepped = True
+        if self.reading == "learned" and self.density is None:
+            for pruner in self.pruners.values():
+                pruner.read_gradient()
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """Tensor operations alone, with no look at their values, so that a CUDA graph can hold them."""
+        if self.density is None:
+            groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+            for pruner in self.pruners.values():
+                if pruner.stepped and (group := groups.get(id(pruner.parameter))):
+                    momentum = group.get("momentum", group.get("betas", (0.0,))[0])
+                    pruner.step_threshold(self.alpha, group["lr"], momentum)
+        for gate in self.gates.values():
+            gate.restore()
+        if self.reading == "learned" and self.density is None:
+            for pruner in self.pruners.values():
+                if pruner.stepped:
+                    pruner.reset_if_empty()
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            self.count_step()
+
+    def count_step(self) -> None:
+        """The part of a step that depends on its number. Call it after each replay of a captured step."""
+        self.steps += 1
+        if self.steps == 1 and self._has_preserved():
+            self._begin_later_task()
+        for gate in self.gates.values():
+            if gate.untrained is not None and gate.parameter.grad is not None:
+                gate.untrained = None
+        if self.density is not None and self.steps % min(_AIM_EVERY, math.ceil(self.ramp_steps / 10)) == 0:
+            young_progress = (self.steps - self.grown_at) / self.ramp_steps
+            for pruner in self.pruners.values():
+                pruner.aim(self.density, self.steps / self.ramp_steps, young_progress)
+
+    def _begin_later_task(self) -> None:
+        for name, pruner in self.pruners.items():
+            if pruner.stepped:
+                pruner.revive(seeded(self.seed, name, self.tasks))
+        if self.pruners and max(self.free().values()) < 1e-3:
+            warnings.warn(
+                "almost no weight is free for this task; raise alpha, set a density, or expand", stacklevel=2
+            )
+
+    def state(self) -> tuple[State, dict[str, Any]]:
+        """What a checkpoint holds beside the model: tensors, and notes for its metadata."""
+        return storage.gate_state(self)
+
+    def load_state(self, extras: State, notes: dict[str, Any]) -> None:
+        """Take up a `state()`, over a model that has its growth and weights already."""
+        storage.load_gate_state(self, extras, notes)
+        self._settle()

@@ -1,0 +1,97 @@
+"""The state of a SparseGrow, as extra tensors and notes in a model's checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from growkit.apply.modules import refresh_wrappers
+from growkit.apply.optimizer import carry_optimizer
+from growkit.errors import CheckpointError, first_line
+from growkit.plan.steps import Widen
+from growkit.sparse.bits import unpack
+from growkit.sparse.gate import State
+
+if TYPE_CHECKING:
+    from growkit.sparse.sparsegrow import SparseGrow
+
+VERSION = 1
+MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, RuntimeError)
+
+
+def check_version(found: Any, what: str) -> None:
+    if found != VERSION:
+        raise CheckpointError(
+            f"this {what} has version {found!r}, and this growkit reads {VERSION}; upgrade it"
+        )
+
+
+def gate_state(sparse: SparseGrow) -> tuple[State, dict[str, Any]]:
+    extras = {f"sparse/{name}/{k}": v for name, gate in sparse.gates.items() for k, v in gate.state().items()}
+    notes = {
+        "version": VERSION,
+        "kind": type(sparse).__name__,
+        "counts": [sparse.tasks, sparse.steps, sparse.grown_at],
+        "shapes": {name: list(gate.parameter.shape) for name, gate in sparse.gates.items()},
+    }
+    return extras, {"sparse": notes}
+
+
+def _by_parameter(extras: State) -> dict[str, State]:
+    states: dict[str, State] = defaultdict(dict)
+    for key, tensor in extras.items():
+        if key.startswith("sparse/"):
+            name, _, part = key.removeprefix("sparse/").rpartition("/")
+            states[name][part] = tensor
+    return states
+
+
+def load_gate_state(sparse: SparseGrow, extras: State, notes: dict[str, Any]) -> None:
+    sparse.attach()
+    states = _by_parameter(extras)
+    for name, gate in sparse.gates.items():
+        gate.load(states[name])
+    sparse.tasks, sparse.steps, sparse.grown_at = map(int, notes["sparse"]["counts"])
+
+
+def save(sparse: SparseGrow, path: str | os.PathLike[str]) -> None:
+    from growkit.store.saving import write_checkpoint
+
+    write_checkpoint(sparse.core, path, *sparse.state())
+
+
+def _check(sparse: SparseGrow, path: str | os.PathLike[str], extras: State, notes: dict[str, Any]) -> None:
+    """Try the state on stand-ins, so that a bad file is refused before the model changes."""
+    if "sparse" not in notes:
+        raise CheckpointError(f"{path} holds a model but no SparseGrow state; read it with growkit.load")
+    try:
+        saved, states, own = notes["sparse"], _by_parameter(extras), type(sparse).__name__
+        check_version(saved["version"], "SparseGrow state")
+        if saved["kind"] != own:
+            raise CheckpointError(f"{path} was saved by a {saved['kind']}, and this is a {own}")
+        _, _, _ = map(int, saved["counts"])
+        if missing := sparse.gates.keys() - saved["shapes"].keys():
+            raise CheckpointError(f"{path} is for another model: it has no mask for {min(missing)}")
+        for name, shape in saved["shapes"].items():
+            unpack(states[name]["preserved"], shape)
+            if name in sparse.gates:
+                sparse.make_gate(name, nn.Parameter(torch.zeros(shape))).load(states[name])
+    except MALFORMED as error:
+        raise CheckpointError(f"the SparseGrow state in {path} is damaged ({first_line(error)})") from error
+
+
+def load(sparse: SparseGrow, path: str | os.PathLike[str]) -> None:
+    from growkit.store.loading import load_into, read_extras
+
+    _check(sparse, path, *read_extras(path))
+    before = dict(sparse.core.named_parameters())
+    extras, notes = load_into(sparse.core, path)
+    for parameter in before.values():
+        sparse.optimizer.state.pop(parameter, None)
+    carry_optimizer(sparse.optimizer, before, dict(sparse.core.named_parameters()), Widen({}, {}, 0))
+    refresh_wrappers(sparse.model)
+    sparse.load_state(extras, notes)
