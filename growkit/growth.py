@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from growkit.summary import GroupChange, Report
 from growkit.trace.borrow import borrowed, named_tensors
 from growkit.trace.example import Example, map_tensors
 from growkit.trace.recorder import Trace, trace_model
-from growkit.verify import Reference, find_faults, promote, tolerance, widen_example
+from growkit.verify import Reference, difference, find_faults, promote, tolerance, widen_example
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -132,20 +133,28 @@ class _Trial:
         if found <= self.tolerance or found == math.inf:
             return found < math.inf
         # Deep networks can amplify float32 rounding past the tolerance; a real fault survives float64.
-        return found < 0.05 and self.tolerance > 1e-9 and self._difference_in_float64(step) <= 1e-6
+        if self.tolerance <= 1e-9 or self._precise is None:
+            return False
+        reference, rounding = self._precise
+        if found > 100 * rounding:
+            return False
+        with borrowed(self.model):
+            promote(self.model, self.example, torch.float64)
+            tensors = grow_tensors(named_tensors(self.model), step) if isinstance(step, Widen) else {}
+            install(self.model, step, tensors)
+            return reference.difference(self.model, [step]) <= 1e-6
 
-    def _difference_in_float64(self, step: Step) -> float:
+    @cached_property
+    def _precise(self) -> tuple[Reference, float] | None:
+        """The original in float64, if it runs so, and how far its usual precision is from that."""
         with borrowed(self.model):
             try:
-                reference = Reference(self.model, promote(self.model, self.example, torch.float64))
-                install(
-                    self.model,
-                    step,
-                    grow_tensors(named_tensors(self.model), step) if isinstance(step, Widen) else {},
-                )
-                return reference.difference(self.model, [step])
+                example = promote(self.model, self.example, torch.float64)
+                reference = Reference(self.model, example, self.trace.train_modules)
             except Exception:
-                return math.inf
+                return None
+        pairs = zip(reference.cases, self.reference.cases, strict=False)
+        return reference, max(difference(precise, usual) for (_, precise), (_, usual) in pairs)
 
     def _report(self, step: Step, tensors: Tensors, found: float, groups: list[GroupChange]) -> Report:
         with self.installed(step, tensors) as grown:

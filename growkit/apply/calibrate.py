@@ -2,7 +2,8 @@
 
 A random row can be negative on every input, and then it never passes its ReLU; a large one saturates a
 gate. One forward pass gives each new row the sign that makes its mean output positive, and shrinks it
-until its output's root mean square is at most one. Neither can affect the old channels.
+until its output's root mean square is at most one. A row that would then fire only just is turned towards
+the mean input. None of this can affect the old channels.
 """
 
 from collections import Counter
@@ -18,6 +19,9 @@ from growkit.plan.steps import Fill, Widen
 from growkit.trace.example import Example
 from growkit.trace.operations import operation_name
 
+_PLAIN = ("linear", "conv1d", "conv2d", "conv3d")
+_MARGIN = 0.6
+_MANY_SAMPLES = 32
 # The result's channel axis, the weight, its axis, and the new rows.
 _Site = tuple[int, torch.Tensor, int, list[int]]
 
@@ -35,12 +39,46 @@ class _Calibrator(TorchFunctionMode):
         if site := self.sites.get((name, self.calls[name])):
             axis, weight, weight_axis, rows = site
             if result.numel() and result.ndim > axis and result.shape[axis] == weight.shape[weight_axis]:
-                outputs = result.movedim(axis, 0)[rows].reshape(len(rows), -1)
-                sign = torch.where(outputs.mean(1) < 0, -1.0, 1.0)
-                gain = (sign / outputs.square().mean(1).sqrt().clamp(min=1)).nan_to_num(1.0)
-                result.movedim(axis, -1)[..., rows] *= gain
-                weight.movedim(weight_axis, -1)[..., rows] *= gain
+                outputs, vectors = result.movedim(axis, 0), weight.movedim(weight_axis, 0)
+                _scale(outputs, vectors, rows, torch.where(_flat(outputs[rows]).mean(1) < 0, -1.0, 1.0))
+                is_plain = name in _PLAIN and len(args) > 1 and args[1].data_ptr() == weight.data_ptr()
+                if is_plain and args[0].shape[axis] == weight.shape[1] and weight_axis == 0:
+                    _add_margin(func, args, kwargs or {}, axis, outputs, weight, rows)
+                _scale(outputs, vectors, rows, 1 / _flat(outputs[rows]).square().mean(1).sqrt().clamp(min=1))
         return result
+
+
+def _flat(rows: torch.Tensor) -> torch.Tensor:
+    return rows.reshape(len(rows), -1)
+
+
+def _scale(outputs: torch.Tensor, vectors: torch.Tensor, rows: list[int], gain: torch.Tensor) -> None:
+    for tensor in (outputs, vectors):
+        tensor.movedim(0, -1)[..., rows] *= gain.nan_to_num(1.0)
+
+
+def _add_margin(
+    layer: Any,
+    args: Any,
+    kwargs: Any,
+    axis: int,
+    outputs: torch.Tensor,
+    weight: torch.Tensor,
+    rows: list[int],
+) -> None:
+    """After global pooling all inputs look alike, and a small drift can silence a row for every one of them."""
+    x, new = args[0], _flat(outputs[rows])
+    mean = _flat(x.movedim(axis, 0)).mean(1)
+    direction = mean.view(1, -1, *[1] * (weight.ndim - 2)).expand_as(weight[:1])
+    direction = direction / direction.norm() * _flat(weight[rows]).norm(dim=1).mean()
+    options = {key: value for key, value in kwargs.items() if key != "bias"}
+    response = layer(x, direction, None, *args[3:], **options).movedim(axis, 0)
+    # What a random row of this length typically gives.
+    typical = direction.norm() * x.square().mean().sqrt()
+    spread = new.std(1) if new.shape[1] >= _MANY_SAMPLES else 0
+    share = ((_MARGIN * typical - new.mean(1) - spread) / response.mean()).nan_to_num(0).clamp(0, 0.5)
+    weight[rows] += share.view(-1, *[1] * (weight.ndim - 1)) * direction
+    outputs[rows] += share.view(-1, *[1] * (outputs.ndim - 1)) * response
 
 
 def calibrate(

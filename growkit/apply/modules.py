@@ -14,7 +14,7 @@ from growkit.apply.layers import add_layers
 from growkit.errors import RequestError, first_line
 from growkit.plan.steps import Step, Widen
 from growkit.trace import attributes
-from growkit.trace.borrow import like, named_tensors, swap_tensors, unwrap
+from growkit.trace.borrow import drop_caches, like, named_tensors, swap_tensors, unwrap
 
 
 def install(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -23,6 +23,7 @@ def install(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor]) -
         add_layers(model, step)
         return
     swap_tensors(model, tensors)
+    drop_caches(model)
     for path, (_, value) in step.attributes.items():
         attributes.write(model, path, value)
     recompute_weights(model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 from torch import fx
@@ -58,6 +59,14 @@ class Call:
     def shape(self) -> tuple[int, ...]:
         """The shape of the first result."""
         return self.results[0].meta["shape"]
+
+    def sizes(self, position: int, *names: str) -> list[Any]:
+        """The sizes of the result's axes, as given. One that was read from a tensor can't change."""
+        first = self.arg(position, *names)
+        items = list(first if isinstance(first, tuple | list) else self.args[position:] or [first])
+        if len(items) != len(self.shape) or not all(isinstance(i, Integral | Value) for i in items):
+            raise Unsupported
+        return [item if isinstance(item, int) else size for item, size in zip(items, self.shape, strict=True)]
 
     def axis(self, position: int, *names: str, default: int | None = None, ndim: int | None = None) -> int:
         """An argument that names an axis, counted from the front."""

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from growkit.couple.holds import GROUP_SIZE, Cause
+from growkit.couple.holds import GROUP_SIZE, MODEL_OUTPUT, Cause
 from growkit.couple.layout import Concat, Dim, Layout, dims, factors, hold, is_held, resolve, segments
 from growkit.couple.sizes import SizeSystem
 from growkit.couple.values import Coupling, Leaf, Role
@@ -21,10 +21,12 @@ class ChannelGroup:
     unit: int
     writers: list[str] = field(default_factory=list)
     members: list[tuple[Leaf, int]] = field(default_factory=list)
+    # The size of an axis that is held as a whole, and of which `dim` is only the most telling part.
+    held_width: int = 0
 
     @property
     def width(self) -> int:
-        return self.dim.size * self.unit
+        return self.held_width or self.dim.size * self.unit
 
     @property
     def layers(self) -> list[str]:
@@ -77,31 +79,39 @@ def _with_units(layout: Layout, unit: int = 1) -> Iterator[tuple[Dim, int]]:
         yield from _with_units(item, channels)
 
 
-def _representatives(segment: Layout) -> list[tuple[Dim, int]]:
-    """The free dimensions of a segment or, if it has none, the one that best says why."""
-    found = list(_with_units(segment))
-    free = [(dim, unit) for dim, unit in found if dim.hold is None]
-    telling = [(dim, unit) for dim, unit in found if dim.hold and not dim.hold.is_incidental]
-    return free or telling[:1] or [max(found, key=lambda item: item[0].size * item[1])]
+def _representatives(layout: Layout) -> list[tuple[Dim, int, int]]:
+    """The free dimensions and, for a part that has none, the one that best says why, with the part's size."""
+    found = list(_with_units(layout))
+    if is_held(layout):
+        telling = [
+            (dim.hold.cause, index)
+            for index, (dim, _) in enumerate(found)
+            if dim.hold and not dim.hold.is_incidental
+        ]
+        dim, unit = found[min(telling)[1]] if telling else max(found, key=lambda item: item[0].size * item[1])
+        return [(dim, unit, layout.size)]
+    if len(parts := segments(layout)) > 1:
+        return [item for part in parts for item in _representatives(part)]
+    return [(dim, unit, 0) for dim, unit in found if dim.hold is None]
 
 
 def _written_groups(coupling: Coupling) -> dict[Dim, ChannelGroup]:
     groups: dict[Dim, ChannelGroup] = {}
     measured: set[Dim] = set()
-    names: Counter[str] = Counter()
     for leaf in coupling.leaves.values():
         written = [leaf.axes[axis] for axis in sorted(leaf.written_axes)] if leaf.trainable else []
-        for dim, unit in (
-            item for axis in written for part in segments(axis) for item in _representatives(part)
-        ):
+        for dim, unit, held_width in (item for axis in written for item in _representatives(axis)):
             if dim not in groups:
-                names[leaf.layer] += 1
-                name = leaf.layer if names[leaf.layer] == 1 else f"{leaf.layer}#{names[leaf.layer]}"
-                groups[dim] = ChannelGroup(name, dim, unit)
+                groups[dim] = ChannelGroup(leaf.layer, dim, unit, held_width=held_width)
             if leaf.role is Role.DENSE and dim not in measured:
                 # A table of one bias per head would count a head as one channel.
                 groups[dim].unit = unit
                 measured.add(dim)
             if leaf.layer not in groups[dim].writers:
                 groups[dim].writers.append(leaf.layer)
+    names: Counter[str] = Counter()
+    # A tied embedding writes the hidden channels and the vocabulary; the first gets the plain name.
+    for group in sorted(groups.values(), key=lambda group: group.dim.hold == MODEL_OUTPUT):
+        names[group.name] += 1
+        group.name += f"#{names[group.name]}" * (names[group.name] > 1)
     return groups

@@ -133,6 +133,8 @@ class Mix:
     result: Value
     where: str
     eps: Any = 0.0
+    # What a variance takes off its count.
+    correction: int = 0
 
 
 class Equation(NamedTuple):

@@ -125,7 +125,8 @@ class Fills:
     def _neutral(self, mix: Mix, dim: Dim) -> bool:
         """Fill the new channels so that the statistic keeps its value, or changes by a known factor."""
         demands, rescaling, port = self.demands, self.rescaling, mix.ports[0]
-        share = mix.layout.size / Expressions(self.coupling).value(mix.layout, self.growth)
+        grown = Expressions(self.coupling).value(mix.layout, self.growth)
+        share = (mix.layout.size - mix.correction) / (grown - mix.correction)
         demands.obstacle = None
         if mix.kind is Mixing.MEAN:
             return demands.first_that_works(
@@ -146,7 +147,11 @@ class Fills:
     def _is_whole_multiple(self, mix: Mix) -> bool:
         multiple, rest = divmod(Expressions(self.coupling).value(mix.layout, self.growth), mix.layout.size)
         growing = [dim for dim in dims(mix.layout) if dim in self.growth]
-        return not rest and all(self.growth[dim] == (multiple - 1) * dim.size for dim in growing)
+        return (
+            not rest
+            and not mix.correction
+            and all(self.growth[dim] == (multiple - 1) * dim.size for dim in growing)
+        )
 
     def _keep_sums(self, dim: Dim, mixes: list[Mix]) -> None:
         demands = self.demands

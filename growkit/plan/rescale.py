@@ -71,7 +71,15 @@ class Rescaling:
             leaf, offset = _as_gain(factor) if isinstance(factor, Value) and factor.static else (None, 0.0)
             if leaf and leaf.trainable and leaf.name not in self.protected and len(leaf.written_axes) < 2:
                 return self.demands.record(self.gains, leaf, (1 / scale, offset))
-        return False
+        # In `weight * x * rsqrt(...)` the gain comes before the root.
+        products = [
+            f.flow for f in term if isinstance(f, Value) and f.flow and len(f.users) == 1 and not f.is_output
+        ]
+        return any(
+            self._take_up(flow.terms[0], scale)
+            for flow in products
+            if len(flow.terms) == 1 and not flow.gates and not flow.summed
+        )
 
 
 def _as_gain(value: Value) -> tuple[Leaf | None, float]:

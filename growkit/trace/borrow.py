@@ -60,6 +60,17 @@ def swap_tensors(model: nn.Module, replacements: Mapping[str, torch.Tensor]) -> 
             module._init_flat_weights()
 
 
+def drop_caches(model: nn.Module) -> None:
+    """Some models keep what they derive from their weights in a dictionary, which growth would outdate."""
+    for module in model.modules():
+        state = vars(module)
+        state.update({name: {} for name in state if "cache" in name and _holds_tensors(state[name])})
+
+
+def _holds_tensors(value: Any) -> bool:
+    return type(value) is dict and all(isinstance(item, torch.Tensor) for item in value.values())
+
+
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Inside, the model is in eval mode, and its tensors, attributes and children may be replaced.
@@ -89,7 +100,11 @@ def borrowed(model: nn.Module) -> Iterator[None]:
                 stack.callback(setattr, module, "training", module.training)
             foreign = {id(buffer) for module in scripted for buffer in module.buffers()}
             swap_tensors(model, {n: b.clone() for n, b in model.named_buffers() if id(b) not in foreign})
-            model.eval()
+            drop_caches(model)
+            if any(module.training for module in model.modules()):
+                # A model's own `train` may do more than set flags, such as merge weights; it undoes that too.
+                stack.callback(model.train)
+                model.eval()
             yield
     finally:
         for state, before in saved:

@@ -82,7 +82,7 @@ def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         return tensor.roll(1, -1) if tensor.ndim > 1 and tensor.dtype != torch.bool else tensor
     if tensor.numel() < 2 or not tensor.isfinite().all():
         return tensor
-    noise = torch.randn(tensor.shape, generator=generator).to(tensor)
+    noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float32).to(tensor)
     return tensor.mean() + noise * (tensor.std() or 1.0)
 
 

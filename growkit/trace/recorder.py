@@ -6,6 +6,7 @@ works for nearly every model, at the price of seeing one path through it.
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import threading
@@ -176,26 +177,39 @@ class _Recorder(TorchFunctionMode):
     @contextmanager
     def _watching_autograd_functions(self) -> Iterator[None]:
         """A custom backward pass may assume sizes that its forward pass does not show."""
-        # Patched on the base class, so that references to `apply` taken earlier are caught too.
-        base: Any = torch.autograd.Function.__mro__[1]
 
-        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-            original: Callable[..., Any] = super(base, cls).apply  # type: ignore[arg-type]
-            if threading.get_ident() != self.thread or cls is CheckpointFunction:
-                return original(*args, **kwargs)
-            self.opaque_depth += 1
-            try:
-                result = original(*args, **kwargs)
-            finally:
-                self.opaque_depth -= 1
-            self._record_whole(cls, cls.__name__, args, kwargs, result)
-            return result
+        def watched(cls: type, forward: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(forward)
+            def watching(*args: Any, **kwargs: Any) -> Any:
+                if threading.get_ident() != self.thread:
+                    return forward(*args, **kwargs)
+                self.opaque_depth += 1
+                try:
+                    result = forward(*args, **kwargs)
+                finally:
+                    self.opaque_depth -= 1
+                given = [arg for arg in args if not isinstance(arg, torch.autograd.function.FunctionCtx)]
+                self._record_whole(cls, cls.__name__, given, kwargs, result)
+                return result
 
-        base.apply = classmethod(apply)
+            return watching
+
+        # `apply` is native code, and models keep references to it; `forward` is looked up on each call.
+        originals = {cls: vars(cls)["forward"] for cls in _autograd_functions(torch.autograd.Function)}
         try:
+            for cls in originals:
+                cls.forward = staticmethod(watched(cls, cls.forward))
             yield
         finally:
-            del base.apply
+            for cls, forward in originals.items():
+                cls.forward = forward
+
+
+def _autograd_functions(base: type) -> Iterator[Any]:
+    for cls in base.__subclasses__():
+        if "forward" in vars(cls) and cls is not CheckpointFunction:
+            yield cls
+        yield from _autograd_functions(cls)
 
 
 def _has_tensor(result: Any) -> bool:

@@ -15,7 +15,7 @@ def _content(call: Call) -> Flow:
 
 @rule("zeros ones empty full rand randn new_zeros new_ones new_empty new_full")
 def filled(call: Call) -> Value:
-    sizes = call.listed(1 if call.name.startswith("new") else 0, "size")
+    sizes = call.sizes(1 if call.name.startswith("new") else 0, "size")
     return call.value([call.sized(size) for size in sizes], _content(call))
 
 

@@ -53,7 +53,7 @@ def _convolve(
     sums = [(summed, [Port(x, channel), Port(weight, read)])]
     result = call.contract([*x.axes[:channel], out, *spatial], [x, weight], sums, bias and Port(bias, 0))
     if transposed and weight.leaf and not weight.leaf.written_axes:
-        weight.leaf.written_axes.update((0, 1))
+        weight.leaf.written_axes.add(0)
         weight.leaf.fan_in = math.prod(weight.shape) // out.size
     return result
 

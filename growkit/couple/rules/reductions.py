@@ -61,8 +61,11 @@ def spread(call: Call) -> list[Value]:
     flag = call.args[1] if len(call.args) > 1 and isinstance(call.args[1], bool) else call.arg(2, "unbiased")
     correction = call.kwargs.get("correction", flag is None or flag)
     sizes = [x.shape[axis] for axis in _reduced_axes(call, 1)]
-    kind = None if correction else Mixing.VARIANCE if math.prod(sizes) == max(sizes) else Mixing.MOMENTS
+    kind = Mixing.VARIANCE if math.prod(sizes) == max(sizes) else None if correction else Mixing.MOMENTS
     result = _reduce(call, kind, Flow([[x]], [x]))
+    for mix in call.coupling.mixes[-len(sizes) :]:
+        if mix.result is result:
+            mix.correction = int(correction)
     if call.name.startswith("std"):
         result = call.value(result.axes, Flow([[result]], [result], gate_power=-0.5))
     return [result, _reduce(call, Mixing.MEAN, Flow([[x]]))] if call.name.endswith("mean") else [result]

@@ -28,7 +28,7 @@ def _reshaped(call: Call, axes: Sequence[Layout], asked: Sequence[Any], sizes: S
 @rule("view reshape")
 def view(call: Call) -> Value:
     x = call.input
-    return call.rearranged(x, _reshaped(call, x.axes, call.listed(1, "shape", "size"), call.shape))
+    return call.rearranged(x, _reshaped(call, x.axes, call.sizes(1, "shape", "size"), call.shape))
 
 
 @rule("view_as reshape_as")
@@ -104,7 +104,7 @@ def _padded_axes(call: Call) -> list[Layout]:
 @rule("expand broadcast_to")
 def expand(call: Call) -> Value:
     axes = _padded_axes(call)
-    for index, size in enumerate(call.listed(1, "size")):
+    for index, size in enumerate(call.sizes(1, "size")):
         if plain(size) == -1:
             continue
         if axes[index].size == 1 and (plain(size) != 1 or is_held(axes[index])):
