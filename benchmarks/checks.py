@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+import growkit
 from growkit.history import history_of
-from growkit.plan.steps import AxisGrowth, Widen
+from growkit.plan.steps import AxisGrowth, Fill, Widen
 from growkit.trace.example import Example, output_tensors
 
 STEPS = 3
@@ -69,7 +70,7 @@ def dead_channels(model: nn.Module, inputs: Any, train_modules: Sequence[str] = 
         model.get_submodule(path).training = True
     torch.manual_seed(0)
     for number in range(STEPS):
-        example = Example.of(inputs).fresh(number) if number else Example.of(inputs)
+        example = Example.of(inputs).fresh() if number == 1 else Example.of(inputs)
         outputs = [t for t in output_tensors(example.cloned().call(model)) if t.requires_grad]
         model.zero_grad()
         sum((tensor * torch.randn_like(tensor)).sum() for tensor in outputs).backward()  # type: ignore[union-attr]
@@ -82,18 +83,40 @@ def dead_channels(model: nn.Module, inputs: Any, train_modules: Sequence[str] = 
                 if parameter.grad is not None:
                     parameter -= parameter.grad.sign().mul_(1e-5 * 2**number)
     dead = []
+    growths = {(group.before, group.after - group.before) for group in growkit.report(model).groups}
     for name, weight in weights.items():
         for axis in step.tensors[name].axes:
             new, alive = axis.new_positions(), reached[name, axis.axis]
             # A layer that this loss doesn't train at all says nothing about growth.
             if not alive.any():
                 continue
-            if count := int((~alive[new]).sum()):
+            if count := _count_dead(axis, ~alive & _expected(axis, alive), growths):
                 dead.append(f"{name} axis {axis.axis}: {count} of {len(new)} get no gradient")
             elif _has_twins(weight, axis):
                 dead.append(f"{name} axis {axis.axis}: new channels stay equal to others")
     model.zero_grad()
     return dead
+
+
+def _expected(axis: AxisGrowth, alive: torch.Tensor) -> torch.Tensor:
+    """Every new channel should be alive, except for the copy of a dead one."""
+    expected = torch.ones_like(alive)
+    for run, _, start in axis.placed():
+        if run.fill in (Fill.COPY, Fill.SPLIT) and run.added:
+            end = start + run.kept
+            expected[end : end + run.added] = alive[end - run.span + torch.arange(run.added) % run.span]
+    return expected
+
+
+def _count_dead(axis: AxisGrowth, unreached: torch.Tensor, growths: set[tuple[int, int]]) -> int:
+    """After a flatten a channel has a column for each position, and is alive if any of them is."""
+    count = 0
+    for run, _, start in axis.placed():
+        fitting = [added for width, added in growths if added and run.span * added == run.added * width]
+        channels = max((added for added in fitting if run.added % added == 0), default=run.added)
+        if run.added:
+            count += int(unreached[start + run.kept :][: run.added].view(channels, -1).all(1).sum())
+    return count
 
 
 def _has_twins(weight: nn.Parameter, axis: AxisGrowth) -> bool:

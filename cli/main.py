@@ -7,6 +7,9 @@ from typing import Any
 import click
 from growkit.cli.expand import expand
 from growkit.cli.inspect import inspect
+from growkit.cli.report import report
+from growkit.cli.reproduce import reproduce
+from growkit.cli.run import run
 from growkit.cli.verify import verify
 
 from growkit.errors import GrowkitError
@@ -28,7 +31,7 @@ def growkit() -> None:
     """Widen a trained PyTorch model: same class, same function, new channels that learn."""
 
 
-for _command in (expand, inspect, verify):
+for _command in (expand, inspect, verify, run, report, reproduce):
     growkit.add_command(_command)
 
 

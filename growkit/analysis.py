@@ -27,7 +27,8 @@ class Group:
     step: int
     # Why the group keeps its size, or None if it can grow.
     held: str | None
-    # The kind of that reason: interface, structure, block_size, no_fill, unused, fixed_size or no_rule.
+    # The kind of that reason: interface, structure, block_size, no_fill, unused, constant,
+    # fixed_size or no_rule.
     cause: str | None
     writers: tuple[str, ...]
     # The (parameter or buffer name, axis) pairs that the group runs through.

@@ -201,7 +201,7 @@ class _Trial:
             probe = widen_example(self.reference.cases[-1][0] if is_flat else self.example, step)
             with self.installed(step, tensors) as grown:
                 try:
-                    calibrate(grown, probe, planner.coupling, step, tensors)
+                    calibrate(grown, probe, self.trace.train_modules, planner.coupling, step, tensors)
                 except Exception:
                     return tensors  # Verification meets the same error, and finds its cause.
                 if self.data:

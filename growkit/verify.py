@@ -1,10 +1,12 @@
 """Step 5: run the old model and the grown one, and compare."""
 
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -72,7 +74,8 @@ def _full_precision() -> Iterator[None]:
 def run(model: nn.Module, example: Example, train_modules: Sequence[str] = ()) -> list[torch.Tensor]:
     """The outputs in eval mode and then, if auxiliary heads need it, with some modules in train mode."""
     with borrowed(model), _full_precision():
-        torch.default_generator.manual_seed(0)
+        for seed in (torch.default_generator.manual_seed, random.seed, numpy.random.seed):
+            seed(0)
         outputs = example.run(model)
         if train_modules:
             set_training(model, train_modules)

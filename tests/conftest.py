@@ -5,7 +5,12 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("support")
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=1000)
 settings.load_profile("quick")

@@ -1,6 +1,7 @@
 """What the tests of the pipeline share."""
 
 import copy
+from itertools import pairwise
 
 import torch
 from checks import dead_channels, output_difference, randomise
@@ -28,7 +29,7 @@ def conv(inputs, outputs, size=3, **options):
 
 
 def mlp(*widths):
-    layers = [part for a, b in zip(widths, widths[1:], strict=False) for part in (nn.Linear(a, b), nn.ReLU())]
+    layers = [part for a, b in pairwise(widths) for part in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 

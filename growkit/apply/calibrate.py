@@ -7,7 +7,7 @@ the mean input. None of this can affect the old channels.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,8 +16,10 @@ from torch.overrides import TorchFunctionMode
 
 from growkit.couple.values import Coupling
 from growkit.plan.steps import Fill, Widen
+from growkit.trace.borrow import borrowed
 from growkit.trace.example import Example
 from growkit.trace.operations import operation_name
+from growkit.trace.recorder import set_training
 
 _PLAIN = ("linear", "conv1d", "conv2d", "conv3d")
 _MARGIN = 0.6
@@ -70,7 +72,7 @@ def _add_margin(
     x, new = args[0], _flat(outputs[rows])
     mean = _flat(x.movedim(axis, 0)).mean(1)
     direction = mean.view(1, -1, *[1] * (weight.ndim - 2)).expand_as(weight[:1])
-    direction = direction / direction.norm() * _flat(weight[rows]).norm(dim=1).mean()
+    direction = direction / direction.norm().clamp(min=1e-30) * _flat(weight[rows]).norm(dim=1).mean()
     options = {key: value for key, value in kwargs.items() if key != "bias"}
     response = layer(x, direction, None, *args[3:], **options).movedim(axis, 0)
     # What a random row of this length typically gives.
@@ -82,7 +84,12 @@ def _add_margin(
 
 
 def calibrate(
-    grown: nn.Module, example: Example, coupling: Coupling, step: Widen, tensors: Mapping[str, torch.Tensor]
+    grown: nn.Module,
+    example: Example,
+    train_modules: Sequence[str],
+    coupling: Coupling,
+    step: Widen,
+    tensors: Mapping[str, torch.Tensor],
 ) -> None:
     """Adjust `tensors`, which `grown` is using, in place."""
     sites, seen = {}, set()
@@ -103,6 +110,11 @@ def calibrate(
                     rows,
                 )
     if sites:
-        example = example.cloned()
-        with _Calibrator(sites):
-            example.call(grown)
+        calibrator = _Calibrator(sites)
+        # The same passes as in the trace, so that calls have the same numbers.
+        for modules in [(), train_modules] if train_modules else [()]:
+            inputs = example.cloned()
+            with borrowed(grown):
+                set_training(grown, modules)
+                with calibrator:
+                    inputs.call(grown)

@@ -128,7 +128,7 @@ class Call:
         """Every other number that the call received has to keep its value."""
         for number in traced_numbers((self.node.args, self.node.kwargs)):
             if id(number) not in self._claimed and self.may_change(number.origin):
-                why = self.because(Cause.FIXED_SIZE, "uses a number derived from this width")
+                why = self.because(Cause.CONSTANT, "uses a number derived from this width")
                 self.coupling.equations.append(Equation(number.origin, plain(number), why))
 
     # Layouts
@@ -207,6 +207,8 @@ class Call:
         for layout, ports in sums:
             if not is_held(layout):
                 self.coupling.mixes.append(Mix(Mixing.SUM, layout, ports, result, self.where))
+        if sum(not operand.static for operand in operands) > 1:
+            self.coupling.scores.append((result, self.where))
         for weight in operands:
             if weight.leaf and (weight.leaf.trainable or not result.static):
                 self._note_dense(weight, result, {axis for value, axis, _ in summed if value is weight}, bias)

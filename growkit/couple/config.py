@@ -16,13 +16,20 @@ from growkit.couple.values import Coupling, Equation
 from growkit.trace import attributes
 from growkit.trace.borrow import first_names, named_tensors
 from growkit.trace.operations import operation_name
-from growkit.trace.sizes import Attribute, GuardLog, Traced, logging_guards, origin_of, plain, traced_numbers
+from growkit.trace.sizes import (
+    Attribute,
+    GuardLog,
+    Traced,
+    logging_guards,
+    origin_of,
+    plain,
+    traced,
+    traced_numbers,
+)
 
 _FACTORIES = frozenset({"empty", "zeros", "ones", "full", "rand", "randn"})
 _BY_CONFIG = Hold(Cause.FIXED_SIZE, "the model's config has no way to state another width")
-_BY_CONSTANT = Hold(
-    Cause.FIXED_SIZE, "a constant that the model derives from its config depends on this width"
-)
+_BY_CONSTANT = Hold(Cause.CONSTANT, "a constant that the model derives from its config depends on this width")
 
 
 class _ShapeWatcher(TorchFunctionMode):
@@ -58,10 +65,15 @@ class _ShapeWatcher(TorchFunctionMode):
         return sizes if [plain(size) for size in sizes] == list(tensor.shape) else list(tensor.shape)
 
 
-def tie_to_config(model: nn.Module, coupling: Coupling) -> dict[str, str]:
+def tie_to_config(model: nn.Module, coupling: Coupling, grows_outputs: bool) -> dict[str, str]:
     """Add the config's equations, and return for each eps attribute the config field that it comes from."""
     config: Any = copy.deepcopy(model.config)
     attributes.label_config("config", config)
+    if grows_outputs and attributes.has_labels(config):
+        count = traced(config.num_labels, Attribute("config.num_labels"))
+        config.__class__ = type(
+            type(config).__name__, (type(config),), {"num_labels": property(lambda _: count)}
+        )
     log = GuardLog(modules=["the model's constructor"])
     watcher = _ShapeWatcher(log)
     with torch.random.fork_rng(devices=[]), logging_guards(log), torch.device("meta"), watcher:
@@ -82,7 +94,13 @@ def tie_to_config(model: nn.Module, coupling: Coupling) -> dict[str, str]:
     eps_fields = {}
     for path, number in attributes.numbers(twin).items():
         origin = origin_of(number)
-        if origin == Attribute(path) or coupling.numbers.get(path) != plain(number):
+        if isinstance(number, float) and not isinstance(origin, Attribute):
+            coupling.fixed_eps.add(path)
+        if (
+            origin == Attribute(path)
+            or path.endswith("config.num_labels")
+            or coupling.numbers.get(path) != plain(number)
+        ):
             continue
         if isinstance(number, int):
             equations.append(Equation(Attribute(path), origin, _BY_CONFIG))

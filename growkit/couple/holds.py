@@ -13,9 +13,10 @@ class Cause(IntEnum):
     NO_FILL = 3  # no choice of new weights keeps the result
     CHOICE = 4  # the user's selection
     UNUSED = 5
-    FIXED_SIZE = 6  # the model's code or config fixes the size
-    NO_RULE = 7
-    VERIFICATION = 8
+    CONSTANT = 6  # the model computes a scale or takes a branch from the size
+    FIXED_SIZE = 7  # the model's code or config fixes the size
+    NO_RULE = 8
+    VERIFICATION = 9
 
 
 class Hold(NamedTuple):

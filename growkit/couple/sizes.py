@@ -37,7 +37,7 @@ class SizeSystem:
         for left, right, why in coupling.equations:
             self._add(_Condition(operator.eq, left, right, why))
         for compare, left, right, module in dict.fromkeys(coupling.guards):
-            why = Hold(Cause.FIXED_SIZE, f"the code of {module or 'the top module'} depends on this width")
+            why = Hold(Cause.CONSTANT, f"the code of {module or 'the top module'} depends on this width")
             self._add(_Condition(compare, left, right, why))
         read = {variable for _, variables in self.conditions for variable in variables}
         for path, size in coupling.declared.items():
@@ -106,9 +106,9 @@ class SizeSystem:
     def _pivot(self, row: Slope) -> Variable | None:
         """The variable to solve for, or None if only zero growth satisfies the row."""
         variables = list(row)[::-1]
-        for variable in variables:
-            if isinstance(variable, Attribute):
-                return variable
+        if attributes := [variable for variable in variables if isinstance(variable, Attribute)]:
+            # In `self.width // self.paths` it is the width that follows.
+            return max(attributes, key=lambda attribute: self.expressions.value(attribute, {}))
         sides = [[v for v in variables if row[v] > 0], [v for v in variables if row[v] < 0]]
         if not all(sides):
             return None
@@ -187,7 +187,7 @@ def _blame(variables: list[Variable], blames: Mapping[Variable, Hold], own: Hold
     """If a held width takes part in an equation, that is why the others can't grow."""
     for variable in variables:
         why = variable.hold if isinstance(variable, Dim) else blames.get(variable)
-        if why and _is_inherited(why):
+        if why and (_is_inherited(why) or (why.cause is Cause.CONSTANT and not isinstance(variable, Dim))):
             return why
         if why and isinstance(variable, Dim) and not why.is_incidental:
             return Hold(why.cause, _TIED + why.reason)

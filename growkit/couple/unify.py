@@ -160,13 +160,15 @@ def reshape(
         return [fixed(size) for size in sizes]
     queue = deque(factor for axis in axes for factor in factors(axis))
     result: list[list[Layout]] = []
-    for size, growing in zip(sizes, may_grow, strict=True):
+    for size, growing, next_grows in zip(sizes, may_grow, [*may_grow[1:], True], strict=False):
         taken: list[Layout] = []
         if size == 1 and growing and queue and not is_held(queue[0]):
             taken.append(_take(queue, 1, clash))
         while size > 1:
             taken.append(_take(queue, size, clash))
             size //= taken[-1].size
+        if queue and queue[0].size == 1 and not next_grows:
+            taken.append(queue.popleft())  # A single head, merged into the batch.
         result.append(taken)
     hold(Concat(list(queue)), clash)
     return [product(taken) for taken in result]

@@ -154,6 +154,10 @@ class Coupling:
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     mixes: list[Mix] = field(default_factory=list)
+    # Products of two activations, such as attention scores, and where they are.
+    scores: list[tuple[Value, str]] = field(default_factory=list)
+    # Paths of eps attributes that a model's config has no field for.
+    fixed_eps: set[str] = field(default_factory=set)
     equations: list[Equation] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)
     # Each dense layer's result, with its weight and the axis that the weight writes.

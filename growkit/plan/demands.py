@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from growkit.couple.layout import Dim, dims
+from growkit.couple.layout import Dim, Layout, dims, factors
 from growkit.couple.values import Centred, Factor, Flow, Leaf, Port, Role, Value
 from growkit.plan.steps import Fill
 
@@ -74,7 +74,7 @@ class Demands:
         factors = [
             f for term in value.flow.terms for f in term if isinstance(f, Value) and f.leaf is value.leaf
         ]
-        ports = [inner for factor in factors for inner in carriers(port, dim, factor)]
+        ports = [inner for factor in views for inner in carriers(port, dim, factor)]
         return bool(ports) and all(self.assign(inner, dim, fill, scale) for inner in ports)
 
     def _once(self, key: Any, port: Port, action: Callable[[], bool]) -> bool:
@@ -95,6 +95,9 @@ class Demands:
 
     def is_zero(self, port: Port, dim: Dim) -> bool:
         return any((Fill.ZERO, port, dim, for_free) in self.met for for_free in (True, False))
+
+    def zeros(self) -> list[tuple[Port, Dim]]:
+        return [(key[1], key[2]) for key in self.met if key[0] is Fill.ZERO]
 
     def _zero(self, port: Port, dim: Dim, for_free: bool) -> bool:
         flow, leaf = port.value.flow, port.value.leaf
@@ -129,27 +132,34 @@ class Demands:
     def is_mean(self, port: Port, dim: Dim) -> bool:
         return (Fill.MEAN, port, dim, None) in self.met
 
-    def mean(self, port: Port, dim: Dim, scale: Leaf | None = None) -> bool:
-        """New channels equal the mean of the axis's old ones, once multiplied by the per-channel `scale`."""
-        return self._once((Fill.MEAN, port, dim, scale), port, lambda: self._mean(port, dim, scale))
+    def mean(self, port: Port, dim: Dim, scale: Leaf | None = None, over: Layout | None = None) -> bool:
+        """New channels equal the mean of the old ones, once multiplied by the per-channel `scale`.
 
-    def _mean(self, port: Port, dim: Dim, scale: Leaf | None) -> bool:
+        The mean runs `over` the axis where it is wanted; on the way there, a reshape may have merged that
+        axis with others.
+        """
+        key = (Fill.MEAN, port, dim, scale)
+        if over is not None and not _covers(port.layout, over):
+            return False
+        return self._once(key, port, lambda: self._mean(port, dim, scale, over or port.layout))
+
+    def _mean(self, port: Port, dim: Dim, scale: Leaf | None, over: Layout) -> bool:
         flow = port.value.flow
         if flow is None:
-            return self.assign(port, dim, Fill.MEAN, scale)
+            return port.layout.size == over.size and self.assign(port, dim, Fill.MEAN, scale)
         if any(carriers(port, dim, gate) for gate in flow.gates):
             return False
         for term in flow.terms:
             ports = [inner for factor in term for inner in carriers(port, dim, factor)]
-            if any(inner.layout.size != port.layout.size for inner in ports):
-                return False
             gain = next((inner for inner in reversed(ports) if _is_vector(inner)), None)
-            if len(ports) == 2 and gain and scale is None:
+            if len(ports) == 2 and gain and scale is None and gain.layout.size == over.size:
                 ports.remove(gain)
-                met = self.assign(gain, dim, Fill.TYPICAL) and self.mean(ports[0], dim, gain.value.leaf)
+                met = self.assign(gain, dim, Fill.TYPICAL) and self.mean(ports[0], dim, gain.value.leaf, over)
             else:
                 # A term that is the same for all channels shifts their mean along with them.
-                met = self.mean(ports[0], dim, scale) if len(ports) == 1 else not ports and scale is None
+                met = (
+                    self.mean(ports[0], dim, scale, over) if len(ports) == 1 else not ports and scale is None
+                )
             if not met:
                 return False
         return True
@@ -164,6 +174,13 @@ class Demands:
 
     def first_that_works(self, actions: Iterable[Callable[[], bool]]) -> bool:
         return any(self.attempt(action) for action in actions)
+
+
+def _covers(layout: Layout, over: Layout) -> bool:
+    """Whether `layout` is the axis `over`, perhaps times others."""
+    return layout.size == over.size or {id(part) for part in factors(over)} <= {
+        id(part) for part in factors(layout)
+    }
 
 
 def _reluctance(value: Value) -> int:

@@ -6,14 +6,14 @@ LayerNorm they carry the mean; before an RMSNorm, zero. Everything that no such 
 
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from growkit.couple.expressions import Expressions
 from growkit.couple.holds import Cause, Hold, place
 from growkit.couple.layout import Dim, dims
-from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Role
+from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Role, Value
 from growkit.plan.demands import Demands, carriers
 from growkit.plan.request import Request
 from growkit.plan.rescale import Rescaling
@@ -28,6 +28,7 @@ _PARAMETER_FILLS = {
     Role.UNIT: Fill.ONE,
 }
 _BUFFER_FILLS = {Role.BIAS: Fill.ZERO, Role.UNIT: Fill.ONE}
+_NEVER_LEARNS = "needs zeros from which new channels would never learn"
 _DRAWN = (Fill.RANDOM, Fill.NOISE, Fill.POSITIVE, Fill.BALANCED)
 
 
@@ -48,7 +49,7 @@ class Fills:
     ) -> None:
         self.coupling, self.growth, self.request, self.may_copy = coupling, growth, request, may_copy
         self.demands = Demands()
-        self.rescaling = Rescaling(self.demands, request.protect)
+        self.rescaling = Rescaling(self.demands, {*request.protect, *coupling.fixed_eps})
         # The dimensions that have no exact fill.
         self.refused: dict[Dim, Hold] = {}
         self._copied: set[Dim] = set()
@@ -94,7 +95,46 @@ class Fills:
                 self._keep_sums(dim, mixes)
         for dim, mixes in sums.items():
             if dim not in self.refused and not any([self._is_alive(mix, dim) for mix in mixes]):  # noqa: C419
-                self._refuse(dim, mixes[0], "needs zeros from which new channels would never learn")
+                self._refuse(dim, mixes[0], _NEVER_LEARNS)
+        silenced: dict[Dim, list[Port]] = defaultdict(list)
+        for port, dim in self.demands.zeros():
+            silenced[dim].append(port)
+        for dim, mixes in statistics.items():
+            if dim not in self.refused and not self._zeros_get_gradient(
+                silenced[dim], mixes + sums[dim], dim
+            ):
+                self._refuse(dim, mixes[0], _NEVER_LEARNS)
+        for score, where in self.coupling.scores:
+            self._check_score(score, where, statistics.keys())
+
+    def _check_score(self, score: Value, where: str, normed: Collection[Dim]) -> None:
+        """A norm across heads wants new queries and new keys to be zero, and then neither would learn."""
+        assert score.flow is not None
+        for axis, layout in enumerate(score.axes):
+            for dim in (dim for dim in dims(layout) if dim in normed):
+                ports = [
+                    one for factor in score.flow.terms[0] for one in carriers(Port(score, axis), dim, factor)
+                ]
+                zeros = [port for port in ports if self._starts_at_zero(port, dim)]
+                if len(zeros) > 1 and not any(self._add_offset(port, dim) for port in zeros):
+                    self.refused.setdefault(dim, Hold(Cause.NO_FILL, f"{where} {_NEVER_LEARNS}"))
+
+    def _zeros_get_gradient(self, silenced: list[Port], mixes: list[Mix], dim: Dim) -> bool:
+        """The two halves of one weight can't be told apart, so zeroing one factor may zero both."""
+        reached = {port for mix in mixes for port in mix.ports} if silenced else set()
+        waiting = list(reached)
+        while waiting:
+            port = waiting.pop()
+            for term in port.value.flow.terms if port.value.flow else ():
+                inner = {one for factor in term for one in carriers(port, dim, factor)}
+                zeros = {one for one in inner if len(inner) == 1 or self._starts_at_zero(one, dim)}
+                if len({one.value for one in zeros}) == 1:
+                    waiting += zeros - reached
+                    reached |= zeros
+        weights = {port.value.leaf for port in silenced if port.value.flow is None}
+        return all(
+            leaf and leaf.role is not Role.DENSE for leaf in weights - {port.value.leaf for port in reached}
+        )
 
     def _refuse(self, dim: Dim, mix: Mix, text: str) -> None:
         self.refused[dim] = Hold(Cause.NO_FILL, f"{mix.where} {text}")

@@ -39,7 +39,7 @@ class Planner:
     ) -> None:
         self.request, self.whole_multiples = request, whole_multiples
         self.coupling = couple(model, trace, open_inputs=request.inputs > 0, open_outputs=request.outputs > 0)
-        self.eps_fields = tie_to_config(model, self.coupling) if by_config else None
+        self.eps_fields = tie_to_config(model, self.coupling, request.outputs > 0) if by_config else None
         self.groups, self.sizes = find_groups(self.coupling)
         self.growth: dict[Any, int] = {}
         # The model's own inputs and outputs grow by exactly what was asked.

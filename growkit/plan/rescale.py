@@ -26,7 +26,8 @@ class Rescaling:
 
     def scale_eps(self, eps: Any, factor: float) -> bool:
         if isinstance(eps, Traced) and isinstance(eps.origin, Attribute):
-            return self.demands.record(self.eps, eps.origin.path, plain(eps) * factor)
+            path = eps.origin.path
+            return path not in self.protected and self.demands.record(self.eps, path, plain(eps) * factor)
         return bool(plain(eps) == 0)
 
     def absorb(self, start: Value, factor: float) -> bool:

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
+from growkit.analysis import has_config
 from growkit.errors import VerificationError, first_line
 from growkit.history import History, history_of
-from growkit.plan.steps import Widen
+from growkit.plan.steps import AxisGrowth, Run, TensorGrowth, Widen
 from growkit.store.sources import open_source
 from growkit.trace.recorder import trace_model
-from growkit.verify import HALF_TOLERANCE, TOLERANCES, Reference, promote
+from growkit.verify import HALF_TOLERANCE, TOLERANCES, Reference, promote, run
 
 
 class Comparison(NamedTuple):
@@ -20,6 +22,18 @@ class Comparison(NamedTuple):
     tolerance: float
     # The new weights are stored in 16 bits, and growth had to round some of them.
     is_half: bool
+
+
+def _added_outputs(reference: Reference, model: nn.Module) -> list[Widen]:
+    """An ordinary transformers folder keeps no plan. New classes come after the old ones."""
+    if not has_config(model):
+        return []
+    example, old = reference.cases[0]
+    grown = {}
+    for index, (a, b) in enumerate(zip(old, run(model, example), strict=False)):
+        if a.ndim == b.ndim and a.ndim and a.shape[-1] < b.shape[-1]:
+            grown[index] = TensorGrowth((AxisGrowth(a.ndim - 1, (Run(a.shape[-1]),)),))
+    return [Widen({}, {}, 0, outputs=grown)]
 
 
 def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequence[int]]) -> Comparison:
@@ -44,7 +58,7 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     promote(after.model, example, dtype)
     reference = Reference(before.model, example, trace_model(before.model, example).train_modules)
     try:
-        found = reference.difference(after.model, steps)
+        found = reference.difference(after.model, steps or _added_outputs(reference, after.model))
     except Exception as error:
         raise VerificationError(f"{new} does not run on the inputs of {old} ({first_line(error)})") from error
     if found == math.inf:

@@ -1,5 +1,6 @@
 """`load`, and its forms for state that is stored beside a model."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ def load(path: PathLike, model: nn.Module | str | None = None) -> nn.Module:
         GrowkitError: The file can't be read, or does not fit the model in every key and shape.
     """
     source = open_source(path, model)
+    if source.is_partial:
+        warnings.warn(source.notes[-1], stacklevel=2)
     if "routed" in source.stored_notes:
         from growkit.sparse.routed_model import RoutedModel
 

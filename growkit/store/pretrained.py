@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -76,6 +77,11 @@ def read_pretrained(settings: dict[str, Any], tensors: Tensors, folder: Path) ->
         "missing": info["missing_keys"],
         "of another shape": [key for key, *_ in info["mismatched_keys"]],
     }
+    # Checkpoints often carry heads that their class ignores; further blocks mean that the config is wrong.
+    patterns = {re.sub(r"\d+", "", key) for key in model.state_dict()}
+    problems["not in the model"] = [
+        key for key in info["unexpected_keys"] if re.sub(r"\d+", "", key) in patterns
+    ]
     if listed := [f"{what}: {some(sorted(keys), 3)}" for what, keys in problems.items() if keys]:
         raise CheckpointError(f"the weights don't fit {folder / 'config.json'}; {'; '.join(listed)}")
     History(describe(model, History()), confirmed=True).attach(model)

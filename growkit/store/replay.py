@@ -10,6 +10,7 @@ from torch import nn
 from growkit.apply.modules import install, recompute_weights
 from growkit.apply.tensors import carry_tensor, grow_tensor
 from growkit.errors import CheckpointError, first_line, some
+from growkit.limits import MAX_AMOUNT
 from growkit.plan.steps import Step, Widen
 from growkit.store.weights import Tensors, spellings
 from growkit.trace import attributes
@@ -38,7 +39,8 @@ def replay(model: nn.Module, steps: Sequence[Step], stored: int) -> None:
 
 
 def _check_total(needed: int, stored: int) -> None:
-    if needed > stored:
+    # With room to spare, so that a model of a somewhat wrong shape gets the message that names the tensor.
+    if needed > 2 * stored + 10**6:
         raise CheckpointError(f"the stored growth leads to {needed:,} numbers, more than the file has")
 
 
@@ -51,7 +53,11 @@ def _check_attributes(model: nn.Module, step: Widen) -> None:
                 f"the file was grown from a model whose {path} is {old!r:.40}, and this one has "
                 f"{numbers.get(path, 'none')}; build it as it was before any growth"
             )
-        is_size = type(old) is int and type(new) is int and abs(new) < 2**40
+        is_size = (
+            type(old) is int
+            and type(new) is int
+            and abs(new) < (MAX_AMOUNT if path.endswith("num_labels") else 2**40)
+        )
         is_eps = attributes.is_eps(path.rpartition(".")[2]) and type(new) is float and 0 <= new < math.inf
         if not (is_size or is_eps):
             raise CheckpointError(f"the file sets {path} to {new!r:.40}, which is neither a size nor an eps")

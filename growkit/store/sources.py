@@ -50,6 +50,8 @@ class Source:
     # What was stored beside the model: tensors, and JSON.
     extras: Tensors = field(default_factory=dict)
     stored_notes: dict[str, Any] = field(default_factory=dict)
+    # Some of the file's weights have no place in the model; the last note names them.
+    is_partial: bool = False
 
     @cached_property
     def example(self) -> Example:
@@ -97,7 +99,7 @@ def open_source(
     settings = _settings(path) if model is None and record is None else {}
     if "model_type" in settings:
         pretrained, notes = read_pretrained(settings, without_wrappers(tensors), path.parent)
-        return Source(pretrained, path, input_shapes, weights.notes + notes)
+        return Source(pretrained, path, input_shapes, weights.notes + notes, is_partial=bool(notes))
     if model is None and record is None and "pretrained_cfg" not in settings:
         model = fallback
     record = record or metadata.Record(History())
@@ -170,13 +172,13 @@ def restore(
         )
     steps, size = stored.steps[done:], sum(tensor.numel() for tensor in tensors.values())
     is_corrected = stored.architecture and stored.architecture.inferred and built_as != stored.architecture
+    architecture = built_as or own.architecture
+    if architecture is None and not own.steps:
+        architecture = suggest_architecture(model) or (None if is_corrected else stored.architecture)
     if is_corrected and not done:
         steps = replanned(model, stored, size)
     else:
         replay(model, steps, size)
     assign(model, fitted(model, tensors), record.buffer_dtypes)
-    architecture = built_as or own.architecture or (None if is_corrected else stored.architecture)
-    if architecture is None and not steps and not own.steps:
-        architecture = suggest_architecture(model)
     confirmed = built_as is not None or own.confirmed
     History(architecture, confirmed, (*own.steps, *steps), stored.inputs or own.inputs).attach(model)

@@ -27,6 +27,11 @@ def is_config(value: Any) -> bool:
     return is_dataclass(value) or type(value).__name__.endswith(("Config", "Namespace"))
 
 
+def has_labels(owner: Any) -> bool:
+    """A transformers config keeps its number of classes as the length of a dictionary of their names."""
+    return not isinstance(owner, nn.Module) and isinstance(vars(owner).get("id2label"), dict)
+
+
 def is_eps(name: str) -> bool:
     return "eps" in name.lower()
 
@@ -75,6 +80,8 @@ def numbers(model: nn.Module) -> dict[str, Any]:
         map_numbers(path, owner, found.setdefault)
         if isinstance(owner, nn.RMSNorm):
             found[join(path, "eps")] = owner.eps  # It may be None.
+        if has_labels(owner):
+            found[join(path, "num_labels")] = len(owner.id2label)
     return found
 
 
@@ -123,5 +130,8 @@ def write(model: nn.Module, path: str, value: Any) -> None:
         items = list(owner)
         items[int(name)] = value
         write(model, parent, type(owner)(items))
+    elif name == "num_labels" and has_labels(owner):
+        names = {index: owner.id2label.get(index, f"LABEL_{index}") for index in range(value)}
+        vars(owner).update(id2label=names, label2id={label: index for index, label in names.items()})
     else:
         vars(owner)[name] = value

@@ -1,10 +1,12 @@
 """Use someone's model for a while and hand it back exactly as it was."""
 
+import random
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 
@@ -91,6 +93,8 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             state.update({name: v.copy() for name, v in own_items(module) if type(v) in (dict, list)})
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=sorted(devices)))
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
             stack.enter_context(torch.no_grad())
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))

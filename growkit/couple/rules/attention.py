@@ -24,7 +24,9 @@ def attention(call: Call) -> Value:
     if mask is not None:
         give_role(mask, Role.SHIFT)
         scores = call.broadcast(scores, mask.axes)
-    gates = [operand for operand in (query, key, mask) if operand is not None]
+    products = call.value(scores, Flow([[query, key]]))
+    call.coupling.scores.append((products, call.where))
+    gates = [products, *([mask] if mask else [])]
     return call.value([*scores[:-1], value.axes[-1]], Flow([[value]], gates))
 
 

@@ -129,6 +129,20 @@ def matmul_plus(call: Call) -> Value:
     return total
 
 
+@rule("grouped_mm")
+def matmul_by_expert(call: Call) -> Value:
+    """Runs of rows, each with its own matrix."""
+    x, weights = call.args[:2]
+    if (x.ndim, weights.ndim) != (2, 3) or call.kwargs.get("bias"):
+        raise Unsupported
+    call.positions([x.axes[0], weights.axes[0], *call.arg(2, "offs").axes], ())
+    sums = [(call.unify(x.axes[1], weights.axes[1]), [Port(x, 1), Port(weights, 1)])]
+    result = call.contract([x.axes[0], weights.axes[2]], [x, weights], sums)
+    if weights.leaf:
+        weights.leaf.fan_in = weights.shape[1]
+    return result
+
+
 @rule("outer")
 def outer(call: Call) -> Value:
     a, b = call.input, call.arg(1, "vec2")

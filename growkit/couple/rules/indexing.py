@@ -13,7 +13,7 @@ from growkit.couple.values import Flow, Value
 from growkit.trace.sizes import plain
 
 
-def _sliced(call: Call, layout: Layout, where: slice) -> Layout:
+def sliced(call: Call, layout: Layout, where: slice) -> Layout:
     start, stop, step = where.start, where.stop, where.step
     if not all(bound is None or isinstance(bound, int) for bound in (start, stop, step)):
         raise Unsupported
@@ -61,7 +61,7 @@ def _indexed(call: Call, x: Value, index: Any, rank: int | None) -> list[Layout]
         if item is None:
             axes.append(fixed(1))
         elif isinstance(item, slice):
-            axes.append(_sliced(call, next(source), item))
+            axes.append(sliced(call, next(source), item))
         else:
             picks = (
                 POSITION if isinstance(item, int) else call.because(Cause.NO_FILL, "picks channels by index")
@@ -100,7 +100,7 @@ def narrow(call: Call) -> Value:
     if not isinstance(start, int) or plain(start) < 0:
         raise Unsupported
     call.claim(length)
-    piece = _sliced(call, x.axes[axis], slice(start, start + length))
+    piece = sliced(call, x.axes[axis], slice(start, start + length))
     return call.rearranged(x, [*x.axes[:axis], piece, *x.axes[axis + 1 :]])
 
 

@@ -1,10 +1,12 @@
 """Putting tensors together and taking them apart."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from growkit.couple.call import Call, Unsupported, give_role
 from growkit.couple.holds import POSITION
 from growkit.couple.layout import Layout, concat, fixed, hold
+from growkit.couple.rules.indexing import sliced
 from growkit.couple.rules.table import rule
 from growkit.couple.unify import cut, divide
 from growkit.couple.values import Flow, Role, Value
@@ -59,8 +61,11 @@ def _equal_pieces(call: Call, axis: int) -> list[Layout]:
 
 @rule("chunk tensor_split")
 def chunk(call: Call) -> list[Value]:
-    axis = call.axis(2, default=0)
-    if plain(call.arg(1, "chunks", "sections")) != len(call.results):
+    axis, count = call.axis(2, default=0), call.arg(1, "chunks", "sections", "indices")
+    if isinstance(count, tuple | list):
+        bounds = pairwise([None, *count, None])
+        return _pieces(call, axis, [sliced(call, call.input.axes[axis], slice(*pair)) for pair in bounds])
+    if plain(count) != len(call.results):
         raise Unsupported
     return _pieces(call, axis, _equal_pieces(call, axis))
 

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test check
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[hub,dev]"
+	touch $@
+
+demo/model.safetensors: | $(VENV)/installed
+	$(BIN)/hf download timm/resnet18.a1_in1k model.safetensors --local-dir demo
+
+# Widens a pretrained ResNet-18, knowing nothing but its weights.
+demo: $(VENV)/installed demo/model.safetensors
+	$(BIN)/growkit expand demo/model.safetensors --channels 8 --force
+
+test: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist worksteal
+
+# mypy reads the installed tree, where cli/ and recipes/ lie inside the package.
+check: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/pip install --quiet --no-deps --target build/installed .
+	cd build/installed && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache growkit
