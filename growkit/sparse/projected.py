@@ -116,7 +116,7 @@ class ProjectedSparseGrow(SparseGrow):
         optimizer: Optimizer,
         *,
         softness: float = 1.0,
-        min_free: float = 0.5,
+        min_free: float = 0.25,
         seed: int = 0,
     ) -> None:
         check_number("softness", softness, 1e-6)
@@ -179,7 +179,7 @@ class ProjectedSparseGrow(SparseGrow):
         return super().plan(example, channels, **options)
 
     def grow(self, example: Example, growth: Growth) -> None:
-        """New units are made silent on earlier tasks, so that nothing is lost as their outputs are learned."""
+        """New units are made silent on earlier tasks, which then lose nothing as their outputs learn."""
         super().grow(example, growth)
         assert isinstance(growth.step, Widen)
         for name, projector in self.projectors.items():

@@ -24,7 +24,7 @@ def unit_axis(model: nn.Module, name: str, parameter: torch.Tensor) -> int | Non
 
 
 def step_slope(x: torch.Tensor) -> torch.Tensor:
-    """What stands in for the step function's derivative: 2 − 4|x| up to 0.4, then 0.4 up to 1. Overwrites x."""
+    """The step function's stand-in derivative: 2 − 4|x| up to 0.4, then 0.4 up to 1. Overwrites x."""
     # Capping |x| at 0.4 gives the plateau; sending |x| > 1 to 0.5 gives the zero.
     x.abs_()
     beyond = torch.gt(x, 1, out=torch.empty_like(x))
@@ -48,8 +48,8 @@ class Pruner(Gate):
         self.velocity = torch.zeros_like(self.threshold)
         self.loss_gradient = torch.zeros_like(self.threshold)
         self.shadow = torch.zeros_like(parameter) if remembers else None
-        # Entries added in mid-task start a threshold of their own at zero. Under the old one, the zeros
-        # of exact growth would never get far enough to survive.
+        # Entries added in mid-task get a threshold of their own, which ramps up from zero. Under the
+        # old one, the zeros of exact growth would never get far enough to survive.
         self.young: torch.Tensor | None = None
         self.young_threshold = torch.zeros_like(self.threshold)
         self._scratch = torch.empty_like(parameter)
@@ -81,6 +81,8 @@ class Pruner(Gate):
             return
         latent = self.latent()
         slope = step_slope(torch.abs(latent, out=self._scratch).sub_(self._bar()))
+        if self.young is not None:
+            slope.masked_fill_(self.young, 0)
         total = slope.mul_(latent).mul_(self.parameter.grad).sum(self._other_axes, keepdim=True)
         # A gradient scaler lets overflowed gradients reach a fused optimizer, which then skips the step.
         self.loss_gradient.copy_(total.neg_().nan_to_num_(0, 0, 0))
@@ -93,10 +95,9 @@ class Pruner(Gate):
         if self.threshold.grad is not None:
             self.velocity.sub_(threshold.neg().exp_(), alpha=alpha)
             self.threshold.grad = None
-        change = self.velocity * rate
-        threshold.sub_(change).clamp_(min=0)
-        if self.young is not None:
-            self.young_threshold.sub_(change).clamp_(min=0)
+            if self.young is not None:
+                self.young_threshold.add_(alpha * rate / (1 - momentum))
+        threshold.sub_(self.velocity * rate).clamp_(min=0)
 
     def restore(self) -> None:
         """Mask the free entries and put back the preserved ones, in three passes."""

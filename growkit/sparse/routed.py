@@ -29,7 +29,7 @@ class RoutedSparseGrow(SparseGrow):
         inherit: Build each task's network on top of the earlier ones, which suits related tasks. Otherwise
             a task sees only its own weights and those of `preserve`, and the model that you train holds
             zeros where the other tasks' weights are.
-        router_rank: The directions that the router stores for a task, shared among its classes.
+        router_rank: The directions that the router stores for each class of a task.
         features: What the router reads: the "input", or the last features of the first task's "network".
 
     The other arguments are SparseGrow's.
@@ -42,7 +42,7 @@ class RoutedSparseGrow(SparseGrow):
         alpha: float | None = None,
         *,
         inherit: bool = False,
-        router_rank: int = 64,
+        router_rank: int = 16,
         features: str = "input",
         **options: Any,
     ) -> None:

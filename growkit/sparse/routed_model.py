@@ -75,10 +75,10 @@ class RoutedModel(nn.Module):
         self.network, self.router = network.eval().requires_grad_(False), routes.router
         self.inherits, self.feature_layer = routes.inherits, routes.feature_layer
         # A buffer's name can't hold dots.
-        self._owned, self._varied = list(routes.owners), list(routes.variants)
+        self._owned, self._varied = sorted(routes.owners), sorted(routes.variants)
         for kind, tensors in (("owner", routes.owners), ("variant", routes.variants)):
-            for index, tensor in enumerate(tensors.values()):
-                self.register_buffer(f"{kind}{index}", tensor)
+            for index, name in enumerate(sorted(tensors)):
+                self.register_buffer(f"{kind}{index}", tensors[name])
         self.register_buffer("feature_mask", routes.feature_mask)
         self.eval()
 

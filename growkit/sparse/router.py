@@ -1,4 +1,4 @@
-"""Pick a task for each input from stored statistics: a mean and a few directions for each class of each task."""
+"""Pick a task for each input, from a stored mean and a few directions for each class of each task."""
 
 import torch
 from torch import nn
@@ -35,9 +35,9 @@ class Router(nn.Module):
 def extended(
     router: Router | None, features: torch.Tensor, labels: torch.Tensor, task: int, rank: int
 ) -> Router:
-    """The router with one more task, whose classes share `rank` directions."""
+    """The router with one more task, and `rank` directions for each of its classes."""
     classes = labels.unique()
-    parts = [_fit(features[labels == label].float(), rank // len(classes)) for label in classes]
+    parts = [_fit(features[labels == label].float(), rank) for label in classes]
     counts = torch.tensor([len(directions) for _, directions in parts], device=labels.device)
     first_row = 0 if router is None else len(router.means)
     state = {

@@ -334,7 +334,7 @@ class SparseGrow:
         for name, pruner in self.pruners.items():
             if pruner.stepped:
                 pruner.revive(seeded(self.seed, name, self.tasks))
-        if self.pruners and max(self.free().values()) < 1e-3:
+        if self.pruners and max(self.free().values()) < 0.005:
             warnings.warn(
                 "almost no weight is free for this task; raise alpha, set a density, or expand", stacklevel=2
             )

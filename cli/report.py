@@ -1,0 +1,37 @@
+"""`growkit report`."""
+
+from pathlib import Path
+
+import click
+from growkit.cli.shared import show
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=Path, metavar="RUN_DIR...")
+@click.option("--markdown", type=Path, metavar="FILE", help="Write the tables as Markdown.")
+@click.option("--csv", type=Path, metavar="FILE", help="Write them as CSV.")
+@click.option("--html", type=Path, metavar="FILE", help="Write one page with the tables and plots.")
+def report(runs: tuple[Path, ...], markdown: Path | None, csv: Path | None, html: Path | None) -> None:
+    """Compare runs, with the mean and standard deviation over seeds.
+
+    RUN_DIR is a run folder, a folder of them, or a .jsonl file of `growkit reproduce`.
+    """
+    from growkit.recipes import tables
+    from growkit.recipes.results import group_runs, read_results
+    from growkit.recipes.run_folder import write_text
+
+    for path in (markdown, csv, html):
+        if path and path.suffix in (".json", ".jsonl", ".safetensors"):
+            raise click.UsageError(f"{path} is named like a run's own file; choose another ending")
+    sections = group_runs(read_results(runs))
+    for section in sections:
+        show(tables.terminal_table(section), "")
+    if markdown:
+        write_text(markdown, tables.markdown(sections))
+    if csv:
+        write_text(csv, tables.as_csv(sections))
+    if html:
+        from growkit.recipes.html_page import html_page
+
+        write_text(html, html_page(sections))
+    show(*(f"Wrote {path}" for path in (markdown, csv, html) if path))

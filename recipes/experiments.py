@@ -1,0 +1,254 @@
+"""What `growkit reproduce` runs: the paper's tables and ablations, at its size and at one for a CPU."""
+
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+Settings = dict[str, Any]
+SIZES = ("cpu", "paper")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    key: str
+    title: str
+    # What all rows share.
+    protocol: Settings
+    rows: dict[str, Settings]
+    seeds: tuple[int, ...] = (0, 1, 2)
+    # For each method, the settings that are tried on the validation split. The best serves all its rows.
+    trials: dict[str, list[Settings]] = field(default_factory=dict)
+
+
+def _trials(scale: float) -> dict[str, list[Settings]]:
+    """Four for every method: four learning rates, or two with two values of the method's own setting."""
+
+    def grid(rates: tuple[float, ...], **own: tuple[float, ...]) -> list[Settings]:
+        combinations = product([round(rate * scale, 6) for rate in rates], *own.values())
+        return [dict(zip(("lr", *own), values, strict=True)) for values in combinations]
+
+    return {
+        "sgd": grid((0.001, 0.003, 0.01, 0.03)),
+        "ewc": grid((0.003, 0.01), strength=(3.0, 30.0)),
+        "lwf": grid((0.003, 0.01), strength=(0.1, 1.0)),
+        "pre-dfkd": grid((0.003, 0.01), strength=(0.3, 3.0)),
+        "packnet": grid((0.001, 0.003, 0.01, 0.03)),
+        "adaptcl": grid((0.01, 0.03), density=(0.04, 0.07)),
+        "sparsegrow": grid((0.01, 0.03), density=(0.04, 0.07)),
+        "sparsegrow-routed": grid((0.03, 0.1), density=(0.04, 0.08)),
+        "sparsegrow-projected": grid((0.03, 0.1), softness=(0.2, 1.0)),
+        "joint": grid((0.003, 0.01, 0.03, 0.1)),
+    }
+
+
+def _grown(method: str, after: int, growth: str = "widen", init: str = "random", warmup: int = 0) -> Settings:
+    return {"method": method, "growth": growth, "init": init, "grow_after": after, "warmup_epochs": warmup}
+
+
+_NAMES = {"sgd": "SGD", "ewc": "EWC", "lwf": "LwF", "pre-dfkd": "PRE-DFKD"}
+_STRATEGIES = {"LayExp": "widen", "LatConn": "lateral", "IDGrow": "depth"}
+_OURS: dict[str, Settings] = {
+    "SparseGrow-routed": {"method": "sparsegrow-routed"},
+    "SparseGrow-projected": {"method": "sparsegrow-projected"},
+}
+
+
+def _strategies(after: int) -> dict[str, Settings]:
+    return {
+        f"SGD+{name}{suffix}": _grown("sgd", after, growth, init)
+        for suffix, init in (("", "random"), (", exact", "preserve"))
+        for name, growth in _STRATEGIES.items()
+    }
+
+
+def _table1() -> dict[str, Settings]:
+    return {"SGD": {"method": "sgd"}, **_strategies(3)}
+
+
+def _table2(warmup: int) -> dict[str, Settings]:
+    return {
+        **{name: {"method": method} for method, name in _NAMES.items()},
+        "PackNet": {"method": "packnet"},
+        "AdaptCL": {"method": "adaptcl"},
+        **_strategies(2),
+        **{f"{name}+LayExp": _grown(method, 2) for method, name in _NAMES.items()},
+        **{f"{name}+LayExp+ODInit": _grown(method, 2, warmup=warmup) for method, name in _NAMES.items()},
+        "SparseGrow": _grown("sparsegrow", 2, warmup=warmup),
+        "SparseGrow, exact": _grown("sparsegrow", 2, init="preserve", warmup=warmup),
+        **_OURS,
+        "Joint": {"method": "joint"},
+    }
+
+
+def _with_expansion(after: int, warmup: int) -> dict[str, Settings]:
+    """The rows of Tables 3 and 4."""
+    rows = {f"{name}+LayExp": _grown(method, after) for method, name in _NAMES.items()}
+    return {**rows, "SparseGrow": _grown("sparsegrow", after, warmup=warmup), **_OURS}
+
+
+def _figure7(epochs: int) -> dict[str, Settings]:
+    one = {"tasks": 1, "epochs": epochs, "growth": "none"}
+    return {
+        "Dense": {**one, "method": "sgd"},
+        "Sparse, 9% kept": {**one, "method": "sparsegrow", "density": 0.09},
+        "Sparse, 3% kept": {**one, "method": "sparsegrow", "density": 0.03},
+        "SparseGrow, 5 tasks": {"method": "sparsegrow", "tasks": 5, "density": 0.2},
+    }
+
+
+def _figure8(widths: tuple[int, int], warmup: int, channels: tuple[int, ...]) -> dict[str, Settings]:
+    rows: dict[str, Settings] = {}
+    for width in widths:
+        rows[f"width {width}, no growth"] = {"method": "sparsegrow", "width": width, "growth": "none"}
+        for count, after in [*product(channels, [2]), *product(channels[1:2], (1, 3, 4))]:
+            grown = _grown("sparsegrow", after, warmup=warmup)
+            rows[f"width {width}, +{count} after task {after}"] = {**grown, "width": width, "channels": count}
+    return rows
+
+
+def _tuned(
+    key: str, title: str, protocol: Settings, rows: dict[str, Settings], scale: float, seeds: tuple[int, ...]
+) -> Experiment:
+    trials = _trials(scale)
+    if protocol.get("tasks", 4) <= 6:
+        for trial in (*trials["adaptcl"], *trials["sparsegrow"]):
+            trial["density"] = round(3 * trial["density"], 2)
+    return Experiment(key, title, protocol, rows, seeds, trials)
+
+
+def _defaults() -> list[Experiment]:
+    """The MLP on all of MNIST, with the settings that `growkit run` has unless told otherwise."""
+    permuted, routed = {"scenario": "permuted-mnist", "model": "mlp"}, {"method": "sparsegrow-routed"}
+    many = {
+        "SparseGrow-routed, automatic growth": routed,
+        "SparseGrow-routed, no growth": {**routed, "growth": "none"},
+        "SparseGrow-routed, no growth, density 1/50": {**routed, "growth": "none", "density": 0.02},
+    }
+    twelve = {"SparseGrow": {"method": "sparsegrow"}, **_OURS, "SGD": {"method": "sgd"}}
+    return [
+        Experiment("permuted-12", "12 permuted domains", {**permuted, "tasks": 12}, twelve),
+        Experiment(
+            "class-mnist",
+            "Class-incremental MNIST",
+            {**permuted, "scenario": "class-mnist"},
+            {"SparseGrow": {"method": "sparsegrow"}, **_OURS},
+        ),
+        Experiment(
+            "ewc-10", "EWC on 10 permuted domains", {**permuted, "tasks": 10}, {"EWC": {"method": "ewc"}}
+        ),
+        Experiment(
+            "permuted-50", "50 permuted domains", {**permuted, "tasks": 50, "test_size": 500}, many, (0,)
+        ),
+    ]
+
+
+def _cpu() -> list[Experiment]:
+    small = {"batch_size": 64, "epochs": 2, "generator_width": 8, "samples": 500}
+    mlp = {**small, "model": "mlp", "width": 256, "train_size": 10000, "test_size": 1000}
+    resnet = {
+        **small,
+        "model": "resnet18",
+        "width": 8,
+        "train_size": 2000,
+        "test_size": 300,
+        "channels_last": True,
+    }
+    permuted, classes, three = {"scenario": "permuted-mnist"}, {"scenario": "class-mnist"}, (0, 1, 2)
+    sparse = {
+        "SGD": {"method": "sgd"},
+        "SparseGrow": _grown("sparsegrow", 2, warmup=1),
+        "SparseGrow, trained for batch statistics": {
+            **_grown("sparsegrow", 2, warmup=1),
+            "batchnorm": "batch",
+        },
+        **_OURS,
+    }
+    five = {**permuted, **mlp, "tasks": 5, "lr": 0.01, "density": 0.2}
+    return [
+        *_defaults(),
+        _tuned("table1", "Table 1, MLP", {**permuted, **mlp, "tasks": 4}, _table1(), 1, three),
+        _tuned("table2", "Table 2, MLP", {**permuted, **mlp, "tasks": 12}, _table2(1), 1, three),
+        _tuned("table4-mnist", "Table 4, MNIST, MLP", {**classes, **mlp}, _with_expansion(3, 1), 1, three),
+        Experiment("figure7", "Figure 7, MLP", {**permuted, **mlp, "lr": 0.03}, _figure7(8)),
+        Experiment("figure8", "Figure 8, MLP", five, _figure8((256, 16), 1, (1, 2, 3, 8))),
+        _tuned(
+            "table1-resnet",
+            "Table 1, narrow ResNet-18",
+            {**permuted, **resnet, "tasks": 4},
+            _table1(),
+            3,
+            three,
+        ),
+        _tuned(
+            "table4-mnist-resnet",
+            "Table 4, MNIST, narrow ResNet-18",
+            {**classes, **resnet},
+            _with_expansion(3, 1),
+            1,
+            (0,),
+        ),
+        _tuned(
+            "permuted-resnet",
+            "4 permuted domains, narrow ResNet-18",
+            {**permuted, **resnet, "tasks": 4},
+            sparse,
+            1,
+            (0,),
+        ),
+        _tuned(
+            "table4-cifar",
+            "Table 4, CIFAR-10, MLP",
+            {"scenario": "class-cifar10", **mlp, "width": 128, "train_size": 3000},
+            _with_expansion(3, 1),
+            0.3,
+            three,
+        ),
+        *_table3({**resnet, "image_size": 32}, 1, 1, (0,)),
+    ]
+
+
+def _table3(protocol: Settings, warmup: int, scale: float, seeds: tuple[int, ...]) -> list[Experiment]:
+    return [
+        _tuned(
+            f"table3-{key}",
+            f"Table 3, {name}",
+            {**protocol, "scenario": key},
+            _with_expansion(after, warmup),
+            scale,
+            seeds,
+        )
+        for key, name, after in (("freshstale", "FreshStale", 5), ("domainnet", "DomainNet", 3))
+    ]
+
+
+def _paper() -> list[Experiment]:
+    """The paper's network and what is known of its training; the rates are tuned around its 0.001."""
+    base = {
+        "model": "resnet18",
+        "epochs": 20,
+        "batch_size": 64,
+        "optimizer": "nesterov",
+        "schedule": "constant",
+    }
+    base |= {"pixels": "signed", "image_size": 32, "channels_last": True}
+    permuted, seeds = {**base, "scenario": "permuted-mnist"}, (5,)
+    rows = _with_expansion(3, 2)
+    return [
+        _tuned("table1", "Table 1", {**permuted, "tasks": 4}, _table1(), 0.3, seeds),
+        _tuned("table2", "Table 2", {**permuted, "tasks": 12}, _table2(2), 0.3, seeds),
+        _tuned("table4-mnist", "Table 4, MNIST", {**base, "scenario": "class-mnist"}, rows, 0.3, seeds),
+        _tuned("table4-cifar", "Table 4, CIFAR-10", {**base, "scenario": "class-cifar10"}, rows, 0.3, seeds),
+        Experiment("figure7", "Figure 7", {**permuted, "lr": 0.001}, _figure7(20), seeds),
+        Experiment(
+            "figure8",
+            "Figure 8",
+            {**permuted, "tasks": 5, "lr": 0.001, "density": 0.2},
+            _figure8((64, 4), 2, (1, 2, 3, 4)),
+            seeds,
+        ),
+        *_table3({**base, "image_size": 64}, 2, 0.3, seeds),
+    ]
+
+
+def experiments(size: str) -> list[Experiment]:
+    return _cpu() if size == "cpu" else _paper()

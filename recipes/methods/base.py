@@ -1,0 +1,96 @@
+"""What the trainer asks of a method. Left as it is, that is plain fine-tuning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from growkit.recipes.config import Config
+from growkit.recipes.scenarios.tasks import Scenario, Split
+from torch import nn
+from torch.optim import Optimizer
+
+from growkit.expansion import expand, report
+from growkit.sparse.gate import State
+from growkit.summary import Report
+
+Batches = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    scenario: Scenario
+    model: nn.Module
+    optimizer: Optimizer
+    # A few inputs, for their shape and device.
+    example: torch.Tensor
+    # The model as it was before any training or growth.
+    fresh_model: Callable[[], nn.Module]
+
+
+def logits(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    output = model(x)
+    return getattr(output, "logits", output)
+
+
+class Method:
+    # Whether a warm-up after growth trains more than the new entries.
+    warms_up_whole = False
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.config, self.model = setup, setup.config, setup.model
+        self.epochs = setup.config.epochs
+
+    def training_data(self, task: int) -> Split:
+        return self.setup.scenario.tasks[task].train()
+
+    def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
+        """`steps` counts the whole task or, in a warm-up, where `epoch` is None, the whole warm-up."""
+
+    def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """`network` is the model, or its distributed wrapper, and must be called once."""
+        return nn.functional.cross_entropy(logits(network, x), y)
+
+    def before_step(self) -> None:
+        """The gradients are ready."""
+
+    def after_step(self) -> None:
+        """The optimizer has stepped."""
+
+    def after_replay(self) -> None:
+        """A captured step has run, without any of the Python that it was made of."""
+
+    def end_task(self, sample: Callable[[], Batches]) -> None:
+        """`sample` gives some of the task's training data."""
+
+    def grow(self, example: torch.Tensor, **options: Any) -> Report:
+        expand(self.model, example, inplace=True, optimizer=self.setup.optimizer, **options)
+        return report(self.model)
+
+    def is_short(self) -> bool:
+        """Whether the next task would lack free capacity."""
+        return False
+
+    def grow_as_needed(self, example: torch.Tensor, budget: int) -> list[Report]:
+        return []
+
+    def predictor(self) -> nn.Module:
+        """What answers for the finished tasks."""
+        return self.model
+
+    def keep_ratio(self) -> float:
+        return 1.0
+
+    def used_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def extra_results(self, tests: Callable[[int], Batches]) -> dict[str, Any]:
+        """Further entries for result.json. `tests` gives a task's test set."""
+        return {}
+
+    def state(self) -> tuple[State, dict[str, Any]]:
+        return {}, {}
+
+    def load_state(self, extras: State, notes: dict[str, Any]) -> None:
+        """The model has its growth and weights by now. `extras` has others' entries too."""

@@ -1,0 +1,70 @@
+"""Elastic weight consolidation (Kirkpatrick et al. 2017), with a diagonal Fisher from per-sample gradients.
+
+The penalty λ/2 · Σₖ Fₖ(θ − θₖ)² has the gradient λ(ΣFₖ · θ − ΣFₖθₖ), so two sums serve all tasks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from growkit.recipes.methods.base import Batches, Method, Setup
+from torch import nn
+from torch.func import functional_call, grad, vmap
+
+from growkit.expansion import carry
+from growkit.sparse.gate import State, section
+from growkit.summary import Report
+
+# Per-sample gradients are taken for about this many numbers at a time.
+_CHUNK_NUMBERS = 2**22
+
+
+def fisher_diagonal(model: nn.Module, batches: Batches) -> State:
+    """The mean over samples of the squared gradient of the true label's log-probability."""
+    weights = {name: parameter.detach() for name, parameter in model.eval().named_parameters()}
+
+    def sample_loss(weights: State, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        output = functional_call(model, weights, (x[None],))
+        return nn.functional.cross_entropy(getattr(output, "logits", output), y[None])
+
+    gradients = vmap(grad(sample_loss), in_dims=(None, 0, 0))
+    sums = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    images, labels = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    chunk = max(4, _CHUNK_NUMBERS // sum(weight.numel() for weight in weights.values()))
+    for x, y in zip(images.contiguous().split(chunk), labels.split(chunk), strict=True):
+        for name, gradient in gradients(weights, x, y).items():
+            sums[name] += gradient.square().sum(0)
+    return {name: total / len(labels) for name, total in sums.items()}
+
+
+class EWC(Method):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.fisher: State = {}
+        self.pull: State = {}
+
+    @torch.no_grad()
+    def before_step(self) -> None:
+        strength = self.config.strength
+        for name, parameter in self.model.named_parameters() if self.fisher else ():
+            if parameter.grad is not None:
+                parameter.grad.addcmul_(self.fisher[name], parameter, value=strength)
+                parameter.grad.sub_(self.pull[name], alpha=strength)
+
+    def end_task(self, sample: Callable[[], Batches]) -> None:
+        for name, fisher in fisher_diagonal(self.model, sample()).items():
+            self.fisher[name] = fisher + self.fisher.get(name, 0)
+            self.pull[name] = fisher * self.model.get_parameter(name).detach() + self.pull.get(name, 0)
+
+    def grow(self, example: torch.Tensor, **options: Any) -> Report:
+        grown = super().grow(example, **options)
+        self.fisher, self.pull = carry(self.model, self.fisher), carry(self.model, self.pull)
+        return grown
+
+    def state(self) -> tuple[State, dict[str, Any]]:
+        sums = {"fisher": self.fisher, "pull": self.pull}
+        return {f"{kind}/{name}": t for kind, tensors in sums.items() for name, t in tensors.items()}, {}
+
+    def load_state(self, extras: State, notes: dict[str, Any]) -> None:
+        device = self.setup.example.device
+        self.fisher, self.pull = section(extras, "fisher", device), section(extras, "pull", device)

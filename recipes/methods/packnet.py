@@ -1,0 +1,61 @@
+"""PackNet (Mallya and Lazebnik 2018): train, prune once, retrain, freeze. The whole network predicts."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from growkit.recipes.methods.base import Batches, Setup
+from growkit.recipes.methods.sparsegrow import SparseGrowMethod
+
+from growkit.expansion import carry
+from growkit.sparse.gate import State, section
+from growkit.sparse.pruner import cutoff
+from growkit.summary import Report
+
+
+class PackNet(SparseGrowMethod):
+    """With thresholds that stay at zero, SparseGrow does the freezing and nothing else."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.epochs += math.ceil(self.epochs / 2)
+        # Zero for the entries that this task has pruned, and one for the others.
+        self.kept: State = {}
+
+    def options(self) -> dict[str, Any]:
+        return {**super().options(), "alpha": 0.0, "density": None, "reading": "ramp"}
+
+    def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
+        if epoch == self.config.epochs:
+            left = len(self.setup.scenario.tasks) - task
+            for name, pruner in self.sparse.pruners.items():
+                magnitudes = pruner.parameter.detach().abs() * ~pruner.preserved
+                large = magnitudes > cutoff(magnitudes, math.ceil(pruner.free_count / left))
+                self.kept[name] = (large | pruner.preserved).to(magnitudes.dtype)
+            self.after_step()
+
+    def after_step(self) -> None:
+        for name, kept in self.kept.items():
+            self.sparse.pruners[name].parameter.detach().mul_(kept)
+
+    def end_task(self, sample: Callable[[], Batches]) -> None:
+        super().end_task(sample)
+        self.kept = {}
+
+    def grow(self, example: torch.Tensor, **options: Any) -> Report:
+        grown = super().grow(example, **options)
+        self.kept = {
+            name: kept for name, kept in carry(self.model, self.kept, 1).items() if name in self.kept
+        }
+        return grown
+
+    def state(self) -> tuple[State, dict[str, Any]]:
+        extras, notes = super().state()
+        return extras | {f"kept/{name}": kept.bool() for name, kept in self.kept.items()}, notes
+
+    def load_state(self, extras: State, notes: dict[str, Any]) -> None:
+        super().load_state(extras, notes)
+        self.kept = {
+            name: kept.float() for name, kept in section(extras, "kept", self.setup.example.device).items()
+        }

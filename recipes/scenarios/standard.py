@@ -1,0 +1,89 @@
+"""MNIST, Fashion-MNIST and CIFAR-10: from the user's folder, or else downloaded by torchvision."""
+
+import gzip
+import math
+import struct
+import zlib
+from pathlib import Path
+
+import torch
+from growkit.recipes.config import Config
+from growkit.recipes.errors import DataError
+from growkit.recipes.scenarios.folders import read_sets
+from growkit.recipes.scenarios.tasks import ImageSet, Split
+from torchvision import datasets
+
+from growkit.errors import first_line
+
+
+def _download(name: str) -> Path:
+    cache = Path(torch.hub.get_dir()).parent / "growkit-data"
+    try:
+        getattr(datasets, name)(cache, download=True)
+    except (OSError, RuntimeError) as error:
+        raise DataError(
+            f"can't download {name} ({first_line(error)}); pass --data-dir with a copy"
+        ) from error
+    return cache
+
+
+def _read_idx(folder: Path, name: str, rank: int) -> torch.Tensor:
+    path = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
+    try:
+        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        magic, *shape = struct.unpack_from(f">{rank + 1}I", data)
+    except (OSError, EOFError, zlib.error, struct.error) as error:
+        raise DataError(f"can't read {path} ({first_line(error)})") from error
+    if magic != 0x800 + rank or not math.prod(shape) or len(data) != 4 * (rank + 1) + math.prod(shape):
+        raise DataError(f"{path} is cut short, or is not a file in MNIST's format")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=4 * (rank + 1)).view(shape)
+
+
+def _resized(images: torch.Tensor, side: int | None) -> torch.Tensor:
+    if side is None or images.shape[2:] == (side, side):
+        return images
+    return torch.nn.functional.interpolate(images, (side, side), mode="bilinear", antialias=True).contiguous()
+
+
+def read_mnist(config: Config) -> tuple[list[ImageSet], list[str]]:
+    name = "FashionMNIST" if "fashion" in config.scenario else "MNIST"
+    root = Path(config.data_dir or _download(name))
+    # The two sets' files have the same names, so a folder of one must not pass for the other.
+    is_other = name != "MNIST" and "MNIST" in (root.name, root.parent.name)
+    places = [root / name / "raw", root / name, *([] if is_other else [root / "raw", root])]
+    folder = next((place for place in places if any(place.glob("train-images-idx3-ubyte*"))), None)
+    if folder is None:
+        raise DataError(f"{name} is not in {root}: expected train-images-idx3-ubyte(.gz) in {places[0]}")
+    splits = []
+    for part in ("train", "t10k"):
+        images = _read_idx(folder, f"{part}-images-idx3-ubyte", 3)
+        labels = _read_idx(folder, f"{part}-labels-idx1-ubyte", 1).long()
+        if len(images) != len(labels) or labels.max() > 9:
+            raise DataError(f"the {part} labels in {folder} do not belong to its {len(images)} images")
+        splits.append(Split(_resized(images[:, None], config.image_size), labels))
+    return [ImageSet(name, *splits)], [str(digit) for digit in range(10)]
+
+
+def read_cifar(config: Config) -> tuple[list[ImageSet], list[str]]:
+    """torchvision's copy, or image folders train/<class> and test/<class>."""
+    root = Path(config.data_dir or _download("CIFAR10"))
+    if not (root / datasets.CIFAR10.base_folder).is_dir():
+        folder = next(
+            (p for p in (root, *sorted(root.glob("[cC][iI][fF][aA][rR]*"))) if (p / "train").is_dir()), None
+        )
+        if folder is None:
+            raise DataError(
+                f"CIFAR-10 is not in {root}: expected cifar-10-batches-py, or train and test folders of "
+                "images; unpack any archive first"
+            )
+        return read_sets([folder], config.image_size or 32)
+    try:
+        parts = [datasets.CIFAR10(root, train=train) for train in (True, False)]
+    except (OSError, RuntimeError) as error:
+        raise DataError(f"the CIFAR-10 files in {root} are incomplete or damaged") from error
+    images = [torch.from_numpy(part.data).permute(0, 3, 1, 2).contiguous() for part in parts]
+    splits = [
+        Split(_resized(x, config.image_size), torch.tensor(p.targets))
+        for x, p in zip(images, parts, strict=True)
+    ]
+    return [ImageSet("CIFAR-10", *splits)], parts[0].classes

@@ -1,0 +1,88 @@
+"""What a scenario is made of. Images stay bytes until a batch is taken."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+_MEANS_AND_SPREADS = {
+    "signed": ([0.5], [0.5]),
+    "mnist": ([0.1307], [0.3081]),
+    "imagenet": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+}
+
+
+@dataclass(frozen=True)
+class Split:
+    # uint8, as (images, channels, height, width).
+    images: torch.Tensor
+    labels: torch.Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, chosen: torch.Tensor | slice) -> Split:
+        return Split(self.images[chosen], self.labels[chosen])
+
+    @staticmethod
+    def join(splits: Sequence[Split]) -> Split:
+        return Split(
+            torch.cat([split.images for split in splits]), torch.cat([split.labels for split in splits])
+        )
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    name: str
+    train: Split
+    test: Split
+
+
+@dataclass(frozen=True)
+class Task:
+    """A view of a set, so that fifty permutations of it need not be held at once."""
+
+    name: str
+    source: ImageSet
+    train_rows: torch.Tensor
+    test_rows: torch.Tensor
+    permutation: torch.Tensor | None = None
+
+    def _view(self, split: Split, rows: torch.Tensor) -> Split:
+        images = split.images.index_select(0, rows)
+        if self.permutation is not None:
+            pixels = images.view(-1, len(self.permutation))
+            images = pixels.gather(1, self.permutation.expand_as(pixels)).view(images.shape)
+        return Split(images, split.labels[rows])
+
+    def train(self) -> Split:
+        return self._view(self.source.train, self.train_rows)
+
+    @cached_property
+    def test(self) -> Split:
+        return self._view(self.source.test, self.test_rows)
+
+
+class Pixels:
+    """From bytes to the model's inputs. Grey images get three channels where the scaling has three."""
+
+    def __init__(self, scaling: str, device: torch.device | str = "cpu", channels_last: bool = False) -> None:
+        mean, spread = (
+            torch.tensor(values, device=device).view(-1, 1, 1) for values in _MEANS_AND_SPREADS[scaling]
+        )
+        self.scale, self.shift = 1 / (255 * spread), -mean / spread
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        floats = images.to(self.scale.device, non_blocking=True).float()
+        return (floats * self.scale).add_(self.shift).contiguous(memory_format=self.layout)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    tasks: list[Task]
+    # One head serves all tasks; these name its outputs.
+    classes: list[str]
