@@ -1,17 +1,21 @@
 """The coupled channels of a model, for people and programs to look at."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import networkx as nx
+import torch
 from torch import fx, nn
 
 from growkit.couple.coupler import whole_module_types
 from growkit.errors import RequestError
+from growkit.limits import without_collector
 from growkit.plan.planner import Planner
 from growkit.plan.request import Request
-from growkit.trace.borrow import borrowed, unwrap
+from growkit.trace.attributes import walk
+from growkit.trace.borrow import borrowed, named_tensors, tensors_in, unwrap
 from growkit.trace.example import Example, is_from
 from growkit.trace.recorder import Trace, trace_model
 from growkit.verify import promote
@@ -65,10 +69,12 @@ def core_of(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise RequestError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     core = unwrap(model)
-    for name, tensor in core.named_parameters():
+    for name, tensor in tensors_in(walk(core), "_parameters").items():
         if isinstance(tensor, nn.UninitializedParameter) or tensor.is_meta:
             raise RequestError(f"{name} has no values yet; load the weights or run a lazy model once")
-        if type(tensor.data).__name__ != "Tensor" or not (tensor.is_floating_point() or tensor.is_complex()):
+        if (type(tensor) is not nn.Parameter and type(tensor.data) is not torch.Tensor) or not (
+            tensor.is_floating_point() or tensor.is_complex()
+        ):
             raise RequestError(f"{name} is quantised or sharded; grow the plain floating-point model")
     return core
 
@@ -78,20 +84,23 @@ def has_config(model: nn.Module) -> bool:
     return is_from(model, "transformers") and hasattr(model, "save_pretrained")
 
 
-def unused_parameters(model: nn.Module, trace: Trace) -> list[str]:
+def unused_parameters(trace: Trace) -> list[str]:
     used = {node.target for node in trace.graph.find_nodes(op="get_attr")}
-    return [name for name, _ in model.named_parameters() if name not in used]
+    return [name for name in trace.parameters if name not in used]
 
 
+@without_collector()
 def analyze(model: nn.Module, example_inputs: Any) -> ChannelGraph:
     """Trace one forward pass and find which channels grow together, and which can't grow.
 
     `example_inputs` is a tensor, a tuple of positional arguments or a dict of keyword arguments. The
     model is left as it was. `expand` may hold further groups, if they fail its verification.
     """
-    core = core_of(model)
-    with borrowed(core):
-        trace = trace_model(core, promote(core, Example.of(example_inputs)), whole_module_types())
+    core, example = core_of(model), Example.of(example_inputs)
+    # As in `expand`, a model with 16-bit parts is traced in float32.
+    is_low = any(tensor.itemsize == 2 for tensor in (*named_tensors(core).values(), *example.tensors()))
+    with borrowed(core) if is_low else nullcontext():
+        trace = trace_model(core, promote(core, example) if is_low else example, whole_module_types())
         planner = Planner(core, trace, Request(channels=1), by_config=False)
     planner.settle(may_copy=False)
     groups = [
@@ -106,4 +115,4 @@ def analyze(model: nn.Module, example_inputs: Any) -> ChannelGraph:
         )
         for group in planner.groups
     ]
-    return ChannelGraph(groups, trace.graph, unused_parameters(core, trace))
+    return ChannelGraph(groups, trace.graph, unused_parameters(trace))

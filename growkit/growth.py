@@ -19,7 +19,7 @@ from growkit.couple.coupler import whole_module_types
 from growkit.couple.holds import Cause, Hold
 from growkit.couple.layout import Dim, hold
 from growkit.errors import GrowkitError, NothingToGrowError, VerificationError, first_line, some
-from growkit.limits import check_memory
+from growkit.limits import check_memory, without_collector
 from growkit.plan.layers import plan_layers
 from growkit.plan.planner import Planner
 from growkit.plan.request import Request
@@ -62,6 +62,7 @@ def prepare(
     return replace(growth, tensors=stored)
 
 
+@without_collector()
 def first_plan(model: nn.Module, trace: Trace, request: Request, notes: list[str]) -> tuple[Planner, Widen]:
     """The plan of the most conservative kind that grows anything."""
     if request.native and has_config(model):
@@ -159,7 +160,7 @@ class _Trial:
     def _report(self, step: Step, tensors: Tensors, found: float, groups: list[GroupChange]) -> Report:
         with self.installed(step, tensors) as grown:
             after = _count(grown)
-        if unused := unused_parameters(self.model, self.trace):
+        if unused := unused_parameters(self.trace):
             self.notes.append(
                 f"the forward pass never touched these, so they keep their size: {some(unused)}"
             )

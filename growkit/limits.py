@@ -1,7 +1,9 @@
 """Refuse at once what can't fit, and don't find out by running out of memory."""
 
+import gc
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import psutil
 import torch
@@ -23,3 +25,15 @@ def check_memory(tensors: Mapping[str, torch.Tensor], step: Widen) -> None:
         raise RequestError(
             f"the grown weights would take {needed / 1e9:,.1f} GB, and {available / 1e9:.1f} GB of memory is free"
         )
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """An analysis makes many objects and frees few. Collections over them would make its time quadratic."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

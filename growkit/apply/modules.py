@@ -23,7 +23,7 @@ def install(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor]) -
         add_layers(model, step)
         return
     swap_tensors(model, tensors)
-    drop_caches(model)
+    drop_caches(attributes.owners(model))
     for path, (_, value) in step.attributes.items():
         attributes.write(model, path, value)
     recompute_weights(model)
@@ -43,8 +43,8 @@ def copy_with(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> nn.Modul
     """A deep copy that takes `tensors` in place of their namesakes, so that each is allocated once."""
     current = named_tensors(unwrap(model))
     memo: dict[int, Any] = {id(current[name]): like(current[name], data) for name, data in tensors.items()}
-    for module in model.modules():
-        for _, value in attributes.own_items(module):
+    for owner in attributes.owners(model):
+        for _, value in owner.items:
             if isinstance(value, torch.Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
     try:

@@ -13,7 +13,7 @@ from growkit.couple import unify as layouts
 from growkit.couple.holds import BROADCAST, POSITION, Cause, Hold, place
 from growkit.couple.layout import Dim, Layout, fixed, hold, hold_of, is_held
 from growkit.couple.values import Coupling, Equation, Factor, Flow, Mix, Mixing, Port, Role, Value
-from growkit.trace.sizes import Arithmetic, Attribute, AxisOf, Origin, origin_of, plain, traced_numbers
+from growkit.trace.sizes import Arithmetic, Attribute, AxisOf, Origin, origin_of, plain
 
 
 class Unsupported(Exception):
@@ -126,7 +126,7 @@ class Call:
 
     def pin_unclaimed(self) -> None:
         """Every other number that the call received has to keep its value."""
-        for number in traced_numbers((self.node.args, self.node.kwargs)):
+        for number in self.node.meta["numbers"]:
             if id(number) not in self._claimed and self.may_change(number.origin):
                 why = self.because(Cause.CONSTANT, "uses a number derived from this width")
                 self.coupling.equations.append(Equation(number.origin, plain(number), why))

@@ -68,7 +68,7 @@ class _ShapeWatcher(TorchFunctionMode):
 def tie_to_config(model: nn.Module, coupling: Coupling, grows_outputs: bool) -> dict[str, str]:
     """Add the config's equations, and return for each eps attribute the config field that it comes from."""
     config: Any = copy.deepcopy(model.config)
-    attributes.label_config("config", config)
+    attributes.numbers_of(attributes.configs("config", config), label=True)
     if grows_outputs and attributes.has_labels(config):
         count = traced(config.num_labels, Attribute("config.num_labels"))
         config.__class__ = type(
@@ -77,8 +77,8 @@ def tie_to_config(model: nn.Module, coupling: Coupling, grows_outputs: bool) -> 
     log = GuardLog(modules=["the model's constructor"])
     watcher = _ShapeWatcher(log)
     with torch.random.fork_rng(devices=[]), logging_guards(log), torch.device("meta"), watcher:
-        for _, part in attributes.configs("config", config):
-            getattr(part, "validate", lambda: None)()
+        for part in attributes.configs("config", config):
+            getattr(part.thing, "validate", lambda: None)()
         twin = type(model)(config)
     coupling.guards += log.guards
     equations = coupling.equations

@@ -9,7 +9,6 @@ from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, POSITION, Cause, Hol
 from growkit.couple.layout import Dim, Layout, fixed, hold
 from growkit.couple.rules.table import RULES
 from growkit.couple.values import Coupling, Flow, Leaf, Value
-from growkit.trace import attributes
 from growkit.trace.recorder import Trace
 
 
@@ -18,12 +17,10 @@ def whole_module_types() -> list[type]:
     return [key for key in RULES if isinstance(key, type) and issubclass(key, nn.Module)]
 
 
-def couple(
-    model: nn.Module, trace: Trace, *, open_inputs: bool = False, open_outputs: bool = False
-) -> Coupling:
+def couple(trace: Trace, *, open_inputs: bool = False, open_outputs: bool = False) -> Coupling:
     """The model's inputs and outputs keep their sizes, unless they are `open`."""
-    coupling = Coupling(guards=list(trace.guards), numbers=attributes.numbers(model))
-    parameters = {name for name, _ in model.named_parameters()}
+    coupling = Coupling(guards=list(trace.guards), numbers=trace.numbers)
+    parameters = set(trace.parameters)
     for node in trace.graph.nodes:
         if node.op == "placeholder":
             _add_input(coupling, node, open_inputs)
@@ -37,7 +34,7 @@ def couple(
         coupling.outputs.append(value)
         for axis in () if open_outputs else value.axes:
             hold(axis, MODEL_OUTPUT)
-    coupling.declared = declared_sizes(model, coupling)
+    coupling.declared = declared_sizes(trace.modules, coupling)
     return coupling
 
 

@@ -1,6 +1,7 @@
 """The size attributes of torch's own layers, as expressions over the layouts of their weights."""
 
 import operator
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from growkit.couple.layout import Layout
 from growkit.couple.values import Coupling
 from growkit.trace.attributes import join
+from growkit.trace.borrow import tensors_in
 from growkit.trace.sizes import Arithmetic, Attribute
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -30,26 +32,32 @@ _SHOWN_BY: list[tuple[Any, dict[str, tuple[str, int]]]] = [
 ]
 
 
-def declared_sizes(model: nn.Module, coupling: Coupling) -> dict[str, Any]:
-    names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+@cache
+def _shown_by(kind: type) -> list[tuple[str, str, int]]:
+    return [
+        (name, *where) for base, shown in _SHOWN_BY if issubclass(kind, base) for name, where in shown.items()
+    ]
+
+
+def declared_sizes(modules: list[tuple[str, nn.Module]], coupling: Coupling) -> dict[str, Any]:
+    tensors = tensors_in(modules, "_parameters") | tensors_in(modules, "_buffers")
+    leaves = {id(tensors[name]): leaf for name, leaf in coupling.leaves.items() if name in tensors}
+
+    def axes_of(path: str, module: nn.Module, names: str) -> list[Layout] | None:
+        for name in names.split():
+            if leaf := leaves.get(id(module._parameters.get(name, module._buffers.get(name)))):
+                return leaf.axes
+        # A reparametrised weight is known only from the call that it went into.
+        return coupling.module_weights.get(path) if names == "weight" else None
+
     declared: dict[str, Any] = {}
-    for path, module in model.named_modules():
-
-        def axes_of(tensors: str, module: nn.Module = module, path: str = path) -> list[Layout] | None:
-            for name in tensors.split():
-                tensor = module._parameters.get(name, module._buffers.get(name))
-                if leaf := coupling.leaves.get(names.get(id(tensor), "")):
-                    return leaf.axes
-            # A reparametrised weight is known only from the call that it went into.
-            return coupling.module_weights.get(path) if tensors == "weight" else None
-
-        if isinstance(module, _CONVOLUTIONS) and (axes := axes_of("weight")):
+    for path, module in modules:
+        if isinstance(module, _CONVOLUTIONS) and (axes := axes_of(path, module, "weight")):
             whole, grouped = ("in", "out") if module.transposed else ("out", "in")
             declared[join(path, f"{whole}_channels")] = axes[0]
             groups = Attribute(join(path, "groups"))
             declared[join(path, f"{grouped}_channels")] = Arithmetic(operator.mul, axes[1], groups)  # type: ignore[arg-type]
-        for kind, shown in _SHOWN_BY:
-            for attribute, (tensors, axis) in shown.items() if isinstance(module, kind) else ():
-                if (axes := axes_of(tensors)) and axis < len(axes):
-                    declared[join(path, attribute)] = axes[axis]
+        for attribute, names, axis in _shown_by(type(module)):
+            if (axes := axes_of(path, module, names)) and axis < len(axes):
+                declared[join(path, attribute)] = axes[axis]
     return declared

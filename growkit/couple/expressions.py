@@ -11,11 +11,17 @@ from growkit.couple.values import Coupling
 from growkit.trace.sizes import Arithmetic, Attribute, AxisOf
 
 Variable = Dim | Attribute
+Rate = Fraction | int
 # How fast an expression changes with each variable.
-Slope = dict[Variable, Fraction]
+Slope = dict[Variable, Rate]
 
 
-def add_scaled(total: Slope, other: Slope, factor: Fraction | int) -> Slope:
+def exact(top: Rate, bottom: Rate) -> Rate:
+    """A quotient; an int where that is possible, since fractions are slow."""
+    return top // bottom if top % bottom == 0 else Fraction(top) / bottom
+
+
+def add_scaled(total: Slope, other: Slope, factor: Rate) -> Slope:
     for variable, rate in other.items():
         if updated := total.get(variable, 0) + rate * factor:
             total[variable] = updated
@@ -33,7 +39,7 @@ class Expressions:
     def _open(self, expression: Any) -> Any:
         if isinstance(expression, AxisOf):
             expression = self.coupling.values[expression.node].axes[expression.axis]
-        return resolve(expression)
+        return resolve(expression) if isinstance(expression, Dim) else expression
 
     def value(self, expression: Any, growth: Mapping[Any, int]) -> Any:
         expression = self._open(expression)
@@ -62,11 +68,9 @@ class Expressions:
         """Floor division counts as division, and a remainder as constant; the result is checked later."""
         expression = self._open(expression)
         if isinstance(expression, Dim):
-            return {} if expression.hold else {expression: Fraction(1)}
+            return {} if expression.hold else {expression: 1}
         if isinstance(expression, Attribute):
-            return (
-                {expression: Fraction(1)} if isinstance(self.coupling.numbers[expression.path], int) else {}
-            )
+            return {expression: 1} if isinstance(self.coupling.numbers[expression.path], int) else {}
         total: Slope = {}
         if isinstance(expression, Concat | Product):
             for item in expression.items:

@@ -52,7 +52,7 @@ def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
 
 def _choose_factor(layout: Layout) -> None:
     """Of each product one factor grows: the outermost, so that heads and groups are added whole."""
-    for segment in segments(layout):
+    for segment in () if isinstance(resolve(layout), Dim) else segments(layout):
         parts = factors(segment)
         free = [part for part in parts if not is_held(part)]
         if len(parts) > 1 and free:

@@ -24,6 +24,7 @@ class Dim:
 
 class Concat:
     __slots__ = ("items", "size")
+    bound = None
 
     def __init__(self, items: Sequence[Layout]) -> None:
         self.items = items
@@ -34,6 +35,7 @@ class Product:
     """Factors from the outermost to the innermost, as in a row-major reshape."""
 
     __slots__ = ("items", "size")
+    bound = None
 
     def __init__(self, items: Sequence[Layout]) -> None:
         self.items = items
@@ -58,19 +60,27 @@ def product(items: Iterable[Layout]) -> Layout:
 
 
 def resolve(layout: Layout) -> Layout:
-    root = layout
-    while isinstance(root, Dim) and root.bound is not None:
+    root = layout.bound
+    if root is None:
+        return layout
+    while root.bound is not None:
         root = root.bound
-    if root is not layout and isinstance(layout, Dim):
-        layout.bound = root
+    layout.bound = root  # type: ignore[misc]
     return root
 
 
 def dims(layout: Layout) -> list[Dim]:
-    layout = resolve(layout)
+    if layout.bound is not None:
+        layout = resolve(layout)
     if isinstance(layout, Dim):
         return [layout]
     return [dim for item in layout.items for dim in dims(item)]
+
+
+def contains(layout: Layout, dim: Dim) -> bool:
+    if layout.bound is not None:
+        layout = resolve(layout)
+    return layout is dim if isinstance(layout, Dim) else any(contains(item, dim) for item in layout.items)
 
 
 def is_held(layout: Layout) -> bool:

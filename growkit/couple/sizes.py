@@ -9,10 +9,9 @@ import math
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from fractions import Fraction
 from typing import Any, NamedTuple
 
-from growkit.couple.expressions import Expressions, Slope, Variable, add_scaled
+from growkit.couple.expressions import Expressions, Rate, Slope, Variable, add_scaled, exact
 from growkit.couple.holds import Cause, Hold
 from growkit.couple.layout import Dim, hold
 from growkit.couple.values import Coupling
@@ -34,6 +33,8 @@ class SizeSystem:
         self.conditions: list[tuple[_Condition, list[Variable]]] = []
         self.rows: list[tuple[Slope, list[Variable], Hold]] = []
         self.follows: dict[Variable, Slope] = {}
+        self._dims: set[Dim] = set()
+        self._solved_for: tuple[int, int] | None = None
         for left, right, why in coupling.equations:
             self._add(_Condition(operator.eq, left, right, why))
         for compare, left, right, module in dict.fromkeys(coupling.guards):
@@ -54,21 +55,25 @@ class SizeSystem:
             slope = self.expressions.slope
             if row := add_scaled(slope(condition.left), slope(condition.right), -1):
                 self.rows.append((row, variables, condition.why))
+                self._dims.update(variable for variable in row if isinstance(variable, Dim))
 
     def solve(self) -> None:
         """Express everything by the roots, holding the dimensions that the equations leave no room for."""
-        while True:
+        while self._solved_for != self._state():
             self._eliminate()
+            self._solved_for = self._state()
             shrinking = [
                 root
                 for variable, slope in self.follows.items()
                 for root, rate in slope.items()
                 if isinstance(variable, Dim) and isinstance(root, Dim) and rate < 0
             ]
-            if not shrinking:
-                return
             for root in shrinking:
                 hold(root, Hold(Cause.FIXED_SIZE, "the model's code would shrink another width to make room"))
+
+    def _state(self) -> tuple[int, int]:
+        """Rows and holds are only ever added, so their counts tell whether anything has changed."""
+        return len(self.rows), sum(dim.hold is not None for dim in self._dims)
 
     def _eliminate(self) -> None:
         self.follows = {}
@@ -91,7 +96,7 @@ class SizeSystem:
             reduced: Slope = {}
             for variable, rate in row.items():
                 if not (isinstance(variable, Dim) and variable.hold):
-                    add_scaled(reduced, self.follows.get(variable, {variable: Fraction(1)}), rate)
+                    add_scaled(reduced, self.follows.get(variable, {variable: 1}), rate)
             if not reduced:
                 continue
             why = _blame(variables, blames, why)
@@ -101,7 +106,7 @@ class SizeSystem:
                     settle(variable, {}, why)
             else:
                 rate = reduced.pop(pivot)
-                settle(pivot, add_scaled({}, reduced, -1 / rate), why)
+                settle(pivot, add_scaled({}, reduced, exact(-1, rate)), why)
 
     def _pivot(self, row: Slope) -> Variable | None:
         """The variable to solve for, or None if only zero growth satisfies the row."""
@@ -114,10 +119,10 @@ class SizeSystem:
             return None
         return min(sides, key=lambda side: (len(side), side[0] in self.stored))[0]
 
-    def roots_of(self, variable: Variable) -> dict[Dim, Fraction]:
+    def roots_of(self, variable: Variable) -> dict[Dim, Rate]:
         if isinstance(variable, Dim) and variable.hold:
             return {}
-        slope = self.follows.get(variable, {variable: Fraction(1)})
+        slope = self.follows.get(variable, {variable: 1})
         return {root: rate for root, rate in slope.items() if isinstance(root, Dim)}
 
     def steps(self) -> dict[Dim, int]:

@@ -74,8 +74,14 @@ class Flow:
     summed: Sequence[tuple[Value, int, Layout]] = ()
 
     def operands(self) -> list[Value]:
-        found = [f.value if isinstance(f, Centred) else f for term in self.terms for f in term]
-        return list(dict.fromkeys([*(f for f in found if isinstance(f, Value)), *self.gates]))
+        found = {}
+        for term in (*self.terms, self.gates):
+            for factor in term:
+                if type(factor) is Value:
+                    found[factor] = None
+                elif type(factor) is Centred:
+                    found[factor.value] = None
+        return list(found)
 
 
 @dataclass(eq=False, slots=True)
@@ -171,9 +177,9 @@ class Coupling:
     value_count: int = 0
 
     def new_value(self, axes: Sequence[Layout], flow: Flow | None, static: bool = True) -> Value:
-        operands = flow.operands() if flow else []
         self.value_count += 1
-        value = Value(list(axes), flow, self.value_count, static and all(o.static for o in operands))
-        for operand in operands:
+        value = Value(list(axes), flow, self.value_count, static)
+        for operand in flow.operands() if flow else ():
             operand.users.append(value)
+            value.static &= operand.static
         return value

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from growkit.couple.layout import Dim, Layout, dims, factors
+from growkit.couple.layout import Dim, Layout, contains, factors
 from growkit.couple.values import Centred, Factor, Flow, Leaf, Port, Role, Value
 from growkit.plan.steps import Fill
 
@@ -26,12 +26,12 @@ def carriers(port: Port, dim: Dim, factor: Factor) -> list[Port]:
     if not isinstance(operand, Value) or port.value.flow is None:
         return []
     summed = [
-        axis for value, axis, layout in port.value.flow.summed if value is operand and dim in dims(layout)
+        axis for value, axis, layout in port.value.flow.summed if value is operand and contains(layout, dim)
     ]
-    axes = [axis for axis, layout in enumerate(operand.axes) if axis not in summed and dim in dims(layout)]
+    axes = [axis for axis, layout in enumerate(operand.axes) if axis not in summed and contains(layout, dim)]
     if len(axes) > 1:
         # A square weight on a residual stream has the dimension twice.
-        own = [axis for axis, layout in enumerate(port.value.axes) if dim in dims(layout)]
+        own = [axis for axis, layout in enumerate(port.value.axes) if contains(layout, dim)]
         same = [axis for axis in axes if operand.axes[axis] is port.layout]
         axes = same if len(same) == 1 else [axes[own.index(port.axis)]] if len(own) == len(axes) else axes
     return [Port(operand, axis) for axis in axes]
@@ -71,7 +71,7 @@ class Demands:
             return False
         if value.flow is None:
             return self.record(self.fills, (value.leaf, port.axis, dim), (fill, scale))
-        factors = [
+        views = [
             f for term in value.flow.terms for f in term if isinstance(f, Value) and f.leaf is value.leaf
         ]
         ports = [inner for factor in views for inner in carriers(port, dim, factor)]
@@ -94,7 +94,7 @@ class Demands:
         return self.is_zero(port, dim) or self._once(key, port, lambda: self._zero(port, dim, for_free))
 
     def is_zero(self, port: Port, dim: Dim) -> bool:
-        return any((Fill.ZERO, port, dim, for_free) in self.met for for_free in (True, False))
+        return (Fill.ZERO, port, dim, True) in self.met or (Fill.ZERO, port, dim, False) in self.met
 
     def zeros(self) -> list[tuple[Port, Dim]]:
         return [(key[1], key[2]) for key in self.met if key[0] is Fill.ZERO]

@@ -70,7 +70,7 @@ def plan_layers(model: nn.Module, trace: Trace, request: Request) -> AddLayers:
     }
     chosen -= matching(request.skip, layers)
     if request.strategy == "depth" and not request.only:
-        coupling = couple(model, trace)
+        coupling = couple(trace)
         outputs = {dim for value in coupling.outputs for axis in value.axes for dim in dims(axis)}
         chosen -= {
             leaf.layer for port, leaf, _ in coupling.writers if outputs.intersection(dims(port.layout))

@@ -4,13 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
-from fractions import Fraction
 from typing import Any
 
 from torch import nn
 
 from growkit.couple.config import tie_to_config
 from growkit.couple.coupler import couple
+from growkit.couple.expressions import Rate, exact
 from growkit.couple.groups import ChannelGroup, find_groups
 from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold
 from growkit.couple.layout import Dim, dims, hold, hold_of
@@ -38,7 +38,7 @@ class Planner:
         whole_multiples: bool = False,
     ) -> None:
         self.request, self.whole_multiples = request, whole_multiples
-        self.coupling = couple(model, trace, open_inputs=request.inputs > 0, open_outputs=request.outputs > 0)
+        self.coupling = couple(trace, open_inputs=request.inputs > 0, open_outputs=request.outputs > 0)
         self.eps_fields = tie_to_config(model, self.coupling, request.outputs > 0) if by_config else None
         self.groups, self.sizes = find_groups(self.coupling)
         self.growth: dict[Any, int] = {}
@@ -104,7 +104,7 @@ class Planner:
 
     def _amounts(self) -> dict[Dim, int]:
         self._steps = self.sizes.steps()
-        led: dict[Dim, list[tuple[ChannelGroup, Fraction]]] = defaultdict(list)
+        led: dict[Dim, list[tuple[ChannelGroup, Rate]]] = defaultdict(list)
         for group in self.groups:
             if len(roots := self.sizes.roots_of(group.dim)) == 1:
                 ((root, rate),) = roots.items()
@@ -112,15 +112,16 @@ class Planner:
         amounts = {root: self._amount(root, groups) for root, groups in led.items()}
         for dim, amount in self.exact_amounts.items():
             for root, rate in self.sizes.roots_of(dim).items():
-                amounts[root] = int(amount / rate)
+                amounts[root] = int(exact(amount, rate))
         return amounts
 
-    def _amount(self, root: Dim, groups: list[tuple[ChannelGroup, Fraction]]) -> int:
+    def _amount(self, root: Dim, groups: list[tuple[ChannelGroup, Rate]]) -> int:
         step, multiple = self._steps.get(root, 1), self.request.multiple_of
         if self.whole_multiples:
             step = self._steps[root] = math.lcm(step, root.size)
         least = max(
-            math.ceil(self.request.wanted(group.width) / (rate * step * group.unit)) for group, rate in groups
+            math.ceil(exact(self.request.wanted(group.width), rate * step * group.unit))
+            for group, rate in groups
         )
         for count in range(least, least + multiple):
             if all(

@@ -4,25 +4,42 @@ A path such as `norm.normalized_shape.0` or `config.hidden_size` leads through s
 configuration objects and sequences.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from growkit.trace.sizes import Attribute, traced
 
 # These are never widths, and every convolution has them.
 _SPATIAL = frozenset({"kernel_size", "stride", "padding", "dilation", "output_padding"})
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_SKIPPED = _SPATIAL | frozenset(vars(nn.Module()))
+_SCALARS = frozenset({int, float, bool, str, tuple, type(None)})
+_SEQUENCES = frozenset({tuple, list, torch.Size})
 
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def walk(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """`named_modules`, whose nested generators would take a third of an analysis."""
+    found, seen = [], set()
+    waiting: list[tuple[str, Any]] = [("", model)]
+    while waiting:
+        path, module = item = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            found.append(item)
+            if children := module._modules:
+                prefix = f"{path}." if path else ""
+                waiting += [(prefix + name, child) for name, child in children.items()][::-1]
+    return found
+
+
 def is_config(value: Any) -> bool:
-    if isinstance(value, nn.Module | type) or not hasattr(value, "__dict__"):
+    if type(value) in _SCALARS or isinstance(value, nn.Module | type) or not hasattr(value, "__dict__"):
         return False
     return is_dataclass(value) or type(value).__name__.endswith(("Config", "Namespace"))
 
@@ -36,73 +53,70 @@ def is_eps(name: str) -> bool:
     return "eps" in name.lower()
 
 
-def owners(model: nn.Module) -> Iterator[tuple[str, Any]]:
+class Owner(NamedTuple):
+    """A module or configuration object, with the attributes that are not torch's bookkeeping."""
+
+    path: str
+    thing: Any
+    items: list[tuple[str, Any]]
+
+
+def owners(model: nn.Module) -> list[Owner]:
     """Every module and configuration object, once, under the first path that reaches it."""
+    found: list[Owner] = []
     seen: set[int] = set()
-    for path, module in model.named_modules():
-        yield from _with_configs(path, module, seen)
+    for path, module in walk(model):
+        _add_with_configs(path, module, seen, found)
+    return found
 
 
-def _with_configs(path: str, owner: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    yield path, owner
-    for name, value in own_items(owner):
-        if id(value) not in seen and is_config(value):
+def configs(path: str, config: Any) -> list[Owner]:
+    """A configuration object and those nested in it."""
+    found: list[Owner] = []
+    _add_with_configs(path, config, set(), found)
+    return found
+
+
+def _add_with_configs(path: str, thing: Any, seen: set[int], found: list[Owner]) -> None:
+    items = [item for item in vars(thing).items() if item[0] not in _SKIPPED]
+    found.append(Owner(path, thing, items))
+    for name, value in items:
+        if type(value) not in _SCALARS and id(value) not in seen and is_config(value):
             seen.add(id(value))
-            yield from _with_configs(join(path, name), value, seen)
-
-
-def own_items(owner: Any) -> list[tuple[str, Any]]:
-    return [item for item in vars(owner).items() if item[0] not in _MODULE_INTERNALS]
+            _add_with_configs(join(path, name), value, seen, found)
 
 
 def _is_int(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def map_numbers(path: str, owner: Any, change: Callable[[str, Any], Any]) -> dict[str, Any]:
-    """`change(path, number)` over the owner's own numbers and sequences of ints, by attribute name."""
-    changed = {}
-    for name, value in own_items(owner):
-        if name in _SPATIAL:
-            continue
-        if _is_int(value) or isinstance(value, float):
-            changed[name] = change(join(path, name), value)
-        elif type(value).__name__ in ("tuple", "list", "Size") and value and all(map(_is_int, value)):
-            changed[name] = type(value)(
-                [change(f"{join(path, name)}.{index}", item) for index, item in enumerate(value)]
-            )
-    return changed
-
-
 def numbers(model: nn.Module) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for path, owner in owners(model):
-        map_numbers(path, owner, found.setdefault)
+    return numbers_of(owners(model))
+
+
+def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
+    """The numbers by path. With `label`, sizes and eps values are replaced by numbers that know their path."""
+    numbers: dict[str, Any] = {}
+
+    def noted(path: str, number: Any) -> Any:
+        numbers[path] = number
+        return traced(number, Attribute(path)) if label and type(number) in (int, float) else number
+
+    for path, owner, items in found:
+        prefix, state = f"{path}." if path else "", vars(owner)
+        for name, value in items:
+            if _is_int(value) or (isinstance(value, float) and is_eps(name)):
+                state[name] = noted(prefix + name, value)
+            elif isinstance(value, float):
+                numbers[prefix + name] = value
+            elif type(value) in _SEQUENCES and value and all(map(_is_int, value)):
+                sizes = [noted(f"{prefix}{name}.{index}", item) for index, item in enumerate(value)]
+                state[name] = type(value)(sizes) if label else value
         if isinstance(owner, nn.RMSNorm):
-            found[join(path, "eps")] = owner.eps  # It may be None.
-        if has_labels(owner):
-            found[join(path, "num_labels")] = len(owner.id2label)
-    return found
-
-
-def label(path: str, owner: Any) -> None:
-    """Replace the owner's sizes and eps values by numbers that know their path."""
-
-    def labelled(where: str, number: Any) -> Any:
-        wanted = type(number) is int or (type(number) is float and is_eps(where.rpartition(".")[2]))
-        return traced(number, Attribute(where)) if wanted else number
-
-    vars(owner).update(map_numbers(path, owner, labelled))
-
-
-def configs(path: str, config: Any) -> list[tuple[str, Any]]:
-    """A configuration object and those nested in it."""
-    return list(_with_configs(path, config, set()))
-
-
-def label_config(path: str, config: Any) -> None:
-    for where, owner in configs(path, config):
-        label(where, owner)
+            numbers.setdefault(prefix + "eps", None)
+        if "id2label" in state and has_labels(owner):
+            numbers[prefix + "num_labels"] = len(owner.id2label)
+    return numbers
 
 
 def _child(owner: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import nn
 
-from growkit.trace.attributes import join, own_items, owners
+from growkit.trace.attributes import Owner, join, owners, walk
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks")
 
@@ -25,7 +25,17 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and buffers; a shared tensor stands once, under its first name."""
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    modules = walk(model)
+    return tensors_in(modules, "_parameters") | tensors_in(modules, "_buffers")
+
+
+def tensors_in(modules: list[tuple[str, Any]], registry: str) -> dict[str, torch.Tensor]:
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+    for path, module in modules:
+        for name, tensor in vars(module)[registry].items():
+            if tensor is not None and id(tensor) not in found:
+                found[id(tensor)] = f"{path}.{name}" if path else name, tensor
+    return dict(found.values())
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
@@ -52,7 +62,7 @@ def swap_tensors(model: nn.Module, replacements: Mapping[str, torch.Tensor]) -> 
     """Put new tensors in place by name. Shared tensors stay shared."""
     current = named_tensors(model)
     by_id = {id(current[name]): like(current[name], data) for name, data in replacements.items()}
-    for module in model.modules():
+    for _, module in walk(model):
         registry: dict[str, Any]
         for registry in (module._parameters, module._buffers):
             for name, tensor in list(registry.items()):
@@ -62,35 +72,44 @@ def swap_tensors(model: nn.Module, replacements: Mapping[str, torch.Tensor]) -> 
             module._init_flat_weights()
 
 
-def drop_caches(model: nn.Module) -> None:
+def drop_caches(found: list[Owner]) -> None:
     """Some models keep what they derive from their weights in a dictionary, which growth would outdate."""
-    for module in model.modules():
-        state = vars(module)
-        state.update({name: {} for name in state if "cache" in name and _holds_tensors(state[name])})
+    for _, owner, items in found:
+        for name, value in items:
+            if type(value) is dict and "cache" in name and all(map(torch.is_tensor, value.values())):
+                vars(owner)[name] = {}
 
 
-def _holds_tensors(value: Any) -> bool:
-    return type(value) is dict and all(isinstance(item, torch.Tensor) for item in value.values())
+def _detach(found: list[Owner]) -> None:
+    """Give each module containers and buffers of its own, which it may then change freely."""
+    clones: dict[int, torch.Tensor] = {}
+    for _, module, items in found:
+        if isinstance(module, nn.Module) and not isinstance(module, torch.jit.ScriptModule):
+            state = vars(module)
+            for name in _REGISTRIES:
+                state[name] = state[name].copy()
+            for name, buffer in state["_buffers"].items():
+                if buffer is not None:
+                    if id(buffer) not in clones:
+                        clones[id(buffer)] = buffer.clone()
+                    state["_buffers"][name] = clones[id(buffer)]
+            for name, value in items:
+                if type(value) is dict or type(value) is list:
+                    state[name] = value.copy()
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def borrowed(model: nn.Module) -> Iterator[list[Owner]]:
     """Inside, the model is in eval mode, and its tensors, attributes and children may be replaced.
 
     On the way out everything returns, with the random number generators. Parameters must not be written
     in place; buffers may be.
     """
-    saved = [(vars(owner), dict(vars(owner))) for _, owner in owners(model)]
-    tensors = named_tensors(model)
-    devices = {tensor.device.index for tensor in tensors.values() if tensor.is_cuda}
+    found = owners(model)
+    saved = [(state := vars(owner.thing), state.copy()) for owner in found]
+    modules = [owner.thing for owner in found if isinstance(owner.thing, nn.Module)]
+    devices = {p.device.index for p in model.parameters() if p.is_cuda} if torch.cuda.is_initialized() else ()
     try:
-        for module in model.modules():
-            state = vars(module)
-            for name in _REGISTRIES:
-                if isinstance(state[name], dict):
-                    state[name] = state[name].copy()
-            # A forward pass may fill caches.
-            state.update({name: v.copy() for name, v in own_items(module) if type(v) in (dict, list)})
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=sorted(devices)))
             stack.callback(random.setstate, random.getstate())
@@ -98,18 +117,17 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             stack.enter_context(torch.no_grad())
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            scripted = [m for m in model.modules() if isinstance(m, torch.jit.ScriptModule)]
-            for module in scripted:
-                # TorchScript keeps its state outside `__dict__`.
-                stack.callback(setattr, module, "training", module.training)
-            foreign = {id(buffer) for module in scripted for buffer in module.buffers()}
-            swap_tensors(model, {n: b.clone() for n, b in model.named_buffers() if id(b) not in foreign})
-            drop_caches(model)
-            if any(module.training for module in model.modules()):
+            for module in modules:
+                if isinstance(module, torch.jit.ScriptModule):
+                    # TorchScript keeps its state outside `__dict__`.
+                    stack.callback(setattr, module, "training", module.training)
+            _detach(found)
+            drop_caches(found)
+            if any(module.training for module in modules):
                 # A model's own `train` may do more than set flags, such as merge weights; it undoes that too.
                 stack.callback(model.train)
                 model.eval()
-            yield
+            yield found
     finally:
         for state, before in saved:
             state.clear()

@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,10 +24,11 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from growkit.errors import TraceError, first_line
 from growkit.trace import attributes
-from growkit.trace.borrow import borrowed, named_tensors
+from growkit.trace.borrow import borrowed, named_tensors, tensors_in
 from growkit.trace.example import Example, output_tensors
 from growkit.trace.operations import operation_name
-from growkit.trace.sizes import Arithmetic, AxisOf, Guard, GuardLog, logging_guards, plain, traced
+from growkit.trace.shortcut import NeedsValues, Shortcut
+from growkit.trace.sizes import Arithmetic, AxisOf, Guard, GuardLog, Traced, logging_guards, plain, traced
 
 # They return no tensor, yet depend on every entry of one.
 _READS_ALL = frozenset({"setitem", "tolist", "numpy", "array", "dlpack"})
@@ -41,19 +42,29 @@ class Trace:
     called_modules: set[str]
     # Modules that have to be in train mode for auxiliary heads to run.
     train_modules: list[str]
+    # The model's numeric attributes by path.
+    numbers: dict[str, Any]
+    modules: list[tuple[str, nn.Module]]
+    parameters: list[str]
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, whole: Collection[type]) -> None:
+    def __init__(self, model: nn.Module, whole: Collection[type], shortcut: Shortcut | None) -> None:
         super().__init__()
         self.model = model
         self.whole = tuple(whole)
+        self.shortcut = shortcut
         self.graph = fx.Graph()
         self.log = GuardLog()
         self.called: set[str] = set()
-        self.state_names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        self.modules = attributes.walk(model)
+        parameters = tensors_in(self.modules, "_parameters")
+        self.parameters = list(parameters)
+        self.state_names = {
+            id(t): name for name, t in (parameters | tensors_in(self.modules, "_buffers")).items()
+        }
         self.state_nodes: dict[str, fx.Node] = {}
-        self.module_paths = {id(module): path for path, module in model.named_modules()}
+        self.module_paths = {id(module): path for path, module in self.modules}
         self.nodes: dict[int, tuple[weakref.ref[torch.Tensor], fx.Node]] = {}
         self.calls: Counter[str] = Counter()
         self.opaque_depth = 0
@@ -67,9 +78,12 @@ class _Recorder(TorchFunctionMode):
         with ExitStack() as stack:
             hooks = nn.modules.module
             stack.enter_context(hooks.register_module_forward_pre_hook(self._enter_module))
-            stack.enter_context(
-                hooks.register_module_forward_hook(self._leave_module, with_kwargs=True, always_call=True)
+            handle = hooks.register_module_forward_hook(
+                self._leave_module, with_kwargs=True, always_call=True
             )
+            stack.enter_context(handle)
+            # The handle leaves this entry behind, and torch.compile would warn about it ever after.
+            stack.callback(hooks._global_forward_hooks_with_kwargs.pop, handle.id, None)
             stack.enter_context(self._watching_autograd_functions())
             stack.enter_context(logging_guards(self.log))
             stack.enter_context(self)
@@ -84,7 +98,7 @@ class _Recorder(TorchFunctionMode):
         self.calls[name] += 1
         self.log.paused = True
         try:
-            result = func(*args, **kwargs)
+            result = self.shortcut.call(func, name, args, kwargs) if self.shortcut else func(*args, **kwargs)
             if self.opaque_depth:
                 return result
             if name in ("shape", "size", "numel"):
@@ -104,12 +118,16 @@ class _Recorder(TorchFunctionMode):
         return torch.Size(sizes) if axis is None else sizes[axis]
 
     def _record(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        numbers = []
+
         def to_node(item: Any) -> Any:
+            if isinstance(item, Traced):
+                numbers.append(item)
             return self._node(item) if isinstance(item, torch.Tensor) else item
 
         args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), to_node)  # type: ignore[misc]
         node = self._add("call_function", func, name.rpartition(".")[2], args, kwargs)
-        node.meta.update(operation=name, ordinal=self.calls[name])
+        node.meta.update(operation=name, ordinal=self.calls[name], numbers=numbers)
         if isinstance(result, torch.Tensor):
             self._bind(result, node)
             return
@@ -120,7 +138,12 @@ class _Recorder(TorchFunctionMode):
                 node.meta["results"].append(self._bind(item, part))
 
     def _add(self, kind: str, target: Any, name: str, args: Any = (), kwargs: Any = None) -> fx.Node:
-        node = self.graph.create_node(kind, target, args, kwargs, name=name)
+        # Arguments given to `create_node` are searched through in Python, which takes longer than the rest.
+        node = self.graph.create_node(kind, target, name=name)
+        if args:
+            node.args = args
+        if kwargs:
+            node.kwargs = kwargs
         node.meta["module"] = self.log.modules[-1]
         return node
 
@@ -227,12 +250,12 @@ def set_training(model: nn.Module, paths: Collection[str]) -> None:
 def _trace_training(recorder: _Recorder, example: Example, trace: Trace) -> None:
     """Add a second pass if it reaches parameters that eval mode left out, such as auxiliary heads."""
     model = recorder.model
-    untouched = [name for name, _ in model.named_parameters() if name not in recorder.state_nodes]
-    prefixes = {name[:end] for name in untouched for end, letter in enumerate(name) if letter == "."}
-    paths = [path for path, _ in model.named_modules() if path == "" or path in prefixes]
-    paths = [path for path in paths if path in recorder.called]
+    untouched = [name for name in recorder.parameters if name not in recorder.state_nodes]
     if not untouched:
         return
+    prefixes = {name[:end] for name in untouched for end, letter in enumerate(name) if letter == "."}
+    paths = [path for path, _ in recorder.modules if path == "" or path in prefixes]
+    paths = [path for path in paths if path in recorder.called]
     nodes, guards, called = len(trace.graph.nodes), len(trace.guards), set(recorder.called)
     set_training(model, paths)
     try:
@@ -258,10 +281,15 @@ def _only_picks_a_kernel(model: nn.Module, guard: Guard) -> bool:
 
 def trace_model(model: nn.Module, example: Example, whole: Collection[type] = ()) -> Trace:
     """Trace the model in eval mode and leave it as it was. Modules of a `whole` type are one operation."""
-    with borrowed(model):
-        for path, owner in list(attributes.owners(model)):
-            attributes.label(path, owner)
-        recorder = _Recorder(model, whole)
+    with suppress(NeedsValues, TraceError):
+        return _trace(model, example, whole, Shortcut())
+    return _trace(model, example, whole, None)
+
+
+def _trace(model: nn.Module, example: Example, whole: Collection[type], shortcut: Shortcut | None) -> Trace:
+    with borrowed(model) as owners:
+        numbers = attributes.numbers_of(owners, label=True)
+        recorder = _Recorder(model, whole, shortcut)
         try:
             outputs = recorder.run(example)
         except Exception as error:
@@ -271,7 +299,16 @@ def trace_model(model: nn.Module, example: Example, whole: Collection[type] = ()
             ) from error
         if not outputs:
             raise TraceError("the model returns no tensor, so there is nothing to keep the same")
-        trace = Trace(recorder.graph, recorder.log.guards, outputs, recorder.called, [])
+        trace = Trace(
+            recorder.graph,
+            recorder.log.guards,
+            outputs,
+            recorder.called,
+            [],
+            numbers,
+            recorder.modules,
+            recorder.parameters,
+        )
         _trace_training(recorder, example, trace)
     trace.guards = [guard for guard in trace.guards if not _only_picks_a_kernel(model, guard)]
     trace.graph.output(tuple(trace.outputs))
