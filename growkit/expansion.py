@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from growkit.analysis import core_of
-from growkit.apply.modules import copy_with, install, refresh_wrappers
+from growkit.apply.modules import copy_with, install, refresh_wrappers, settle_deferred
 from growkit.apply.optimizer import carry_optimizer, check_optimizer
 from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
@@ -25,6 +25,8 @@ from growkit.trace.example import Example
 
 Model = TypeVar("Model", bound=nn.Module)
 _GRADMAX_BATCHES = 8
+# Below this size, memory matters less than the time that saving it costs.
+_FRUGAL_BYTES = 2**25
 
 
 def expand(
@@ -80,7 +82,9 @@ def expand(
         else (list(itertools.islice(batches, _GRADMAX_BATCHES)), loss or _cross_entropy)
     )
     example = Example.of(example_inputs)
-    growth = prepare(core_of(model), example, request, strict=strict, data=data)
+    core = core_of(model)
+    frugal = inplace and sum(parameter.nbytes for parameter in core.parameters()) > _FRUGAL_BYTES
+    growth = prepare(core, example, request, strict=strict, data=data, frugal=frugal)
     if failed := [group.name for group in growth.report.groups if group.cause == "verification"]:
         warnings.warn(
             f"growkit held {len(failed)} group(s) that failed verification: {', '.join(failed)}", stacklevel=2
@@ -104,12 +108,12 @@ def commit(
 ) -> Model:
     """Put a prepared growth into effect. Everything that can be refused is, before anything changes."""
     core = unwrap(model)
-    parameters = dict(core.named_parameters())
+    parameters = dict(core.named_parameters()) if optimizer is not None else {}
     if optimizer is not None:
         check_optimizer(optimizer, parameters, growth.step)
     history = history_of(core) or History(suggest_architecture(core))
     grown: Any = model if inplace else copy_with(model, growth.tensors)
-    install(unwrap(grown), growth.step, growth.tensors if inplace else {})
+    install(unwrap(grown), growth.step, settle_deferred(core, growth.tensors) if inplace else {})
     refresh_wrappers(grown)
     inputs = history.inputs if history.steps else describe_inputs(example)
     replace(history, steps=(*history.steps, growth.step), inputs=inputs, report=asdict(growth.report)).attach(

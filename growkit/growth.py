@@ -25,7 +25,7 @@ from growkit.plan.planner import Planner
 from growkit.plan.request import Request
 from growkit.plan.steps import Step, Widen
 from growkit.summary import GroupChange, Report
-from growkit.trace.borrow import borrowed, named_tensors
+from growkit.trace.borrow import borrowed, defer_large, named_tensors
 from growkit.trace.example import Example, map_tensors
 from growkit.trace.recorder import Trace, trace_model
 from growkit.verify import Reference, difference, find_faults, promote, tolerance, widen_example
@@ -48,10 +48,16 @@ def prepare(
     *,
     strict: bool = False,
     data: tuple[Sequence[Any], Loss] | None = None,
+    frugal: bool = False,
 ) -> Growth:
-    """`data` holds the batches and the loss for gradmax."""
+    """`data` holds the batches and the loss for gradmax.
+
+    With `frugal`, large grown tensors are deferred: made again for each check, and never all held at once.
+    """
     dtypes = {name: tensor.dtype for name, tensor in named_tensors(model).items()}
     with borrowed(model):
+        if frugal and data is None and request.strategy == "widen":
+            defer_large(model)
         example = promote(model, example)
         trial = _Trial(model, example, trace_model(model, example, whole_module_types()), request, data)
         growth = trial.widen(strict) if request.strategy == "widen" else trial.add_layers()
@@ -95,7 +101,7 @@ def _nothing_to_grow(planner: Planner) -> NothingToGrowError:
     return NothingToGrowError(f"nothing can grow ({reasons or 'no layer writes any channels'}{more})")
 
 
-def _count(model: nn.Module) -> int:
+def count_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
@@ -159,7 +165,7 @@ class _Trial:
 
     def _report(self, step: Step, tensors: Tensors, found: float, groups: list[GroupChange]) -> Report:
         with self.installed(step, tensors) as grown:
-            after = _count(grown)
+            after = count_parameters(grown)
         if unused := unused_parameters(self.trace):
             self.notes.append(
                 f"the forward pass never touched these, so they keep their size: {some(unused)}"
@@ -169,7 +175,15 @@ class _Trial:
         layers = [] if isinstance(step, Widen) else list(step.layers)
         request = self.request
         return Report(
-            request.strategy, request.init, groups, _count(self.model), after, found, None, layers, self.notes
+            request.strategy,
+            request.init,
+            groups,
+            count_parameters(self.model),
+            after,
+            found,
+            None,
+            layers,
+            self.notes,
         )
 
     def add_layers(self) -> Growth:
@@ -186,7 +200,7 @@ class _Trial:
             tensors = self._grow(planner, step)
             found = self.difference(step, tensors)
             if self.passes(step, found):
-                return Growth(step, tensors, self._report(step, tensors, found, _changes(planner)))
+                return Growth(step, tensors, self._report(step, tensors, found, changes(planner)))
             del tensors
             self._hold_faults(planner, strict)
             if not (step := planner.plan()).tensors:
@@ -238,7 +252,7 @@ class _Trial:
         self.notes.append(f"held after failing verification: {some(names)}")
 
 
-def _changes(planner: Planner) -> list[GroupChange]:
+def changes(planner: Planner) -> list[GroupChange]:
     changes = []
     for group in planner.groups:
         why, added = group.dim.hold, planner.growth.get(group.dim, 0) * group.unit

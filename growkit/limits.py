@@ -10,6 +10,7 @@ import torch
 
 from growkit.errors import RequestError
 from growkit.plan.steps import Widen
+from growkit.trace.deferred import Deferred
 
 MAX_METADATA_BYTES = 50_000_000
 MAX_STEPS = 10_000
@@ -18,12 +19,19 @@ MAX_INPUT_ENTRIES = 200_000_000
 
 
 def check_memory(tensors: Mapping[str, torch.Tensor], step: Widen) -> None:
-    on_host = [(tensors[name], growth) for name, growth in step.tensors.items() if not tensors[name].is_cuda]
-    needed = sum(math.prod(growth.new_shape(tuple(t.shape))) * t.itemsize for t, growth in on_host)
+    sizes = [0]
+    for name, growth in step.tensors.items():
+        old = tensors[name]
+        # A deferred tensor replaces the old one at once, so only its gain counts.
+        replaced = old.numel() if isinstance(old, Deferred) else 0
+        sizes.append(
+            0 if old.is_cuda else (math.prod(growth.new_shape(tuple(old.shape))) - replaced) * old.itemsize
+        )
+    needed = sum(sizes)
     available = psutil.virtual_memory().available
     if needed > available:
         raise RequestError(
-            f"the grown weights would take {needed / 1e9:,.1f} GB, and {available / 1e9:.1f} GB of memory is free"
+            f"the growth would take {needed / 1e9:,.1f} GB of memory, and {available / 1e9:.1f} GB is free"
         )
 
 

@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from architectures import build, example, recipes
@@ -76,3 +77,14 @@ def test_growing_twice_composes_and_survives_a_file(recipe, first, second, init)
     assert same_state(loaded.state_dict(), twice.state_dict())
     assert repr(loaded) == repr(twice)
     assert output_difference(twice, loaded, x) == 0
+
+
+@given(recipes, amounts, exact_inits, st.sampled_from([torch.float64, torch.bfloat16]))
+def test_frugal_growth_in_place_gives_the_same_weights(recipe, channels, init, dtype):
+    model, x = trained(recipe)
+    model, x = model.to(dtype), x.to(dtype)
+    usual = growkit.expand(model, x, channels, init=init)
+    with patch("growkit.expansion._FRUGAL_BYTES", 0), patch("growkit.trace.deferred.LARGE", 10):
+        growkit.expand(model, x, channels, init=init, inplace=True)
+    assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+    torch.testing.assert_close(model.state_dict(), usual.state_dict())

@@ -130,3 +130,29 @@ def test_a_folder_is_never_written_over(tmp_path):
     with pytest.raises(growkit.GrowkitError, match="exists"):
         growkit.save(tiny("GPT2LMHeadModel"), tmp_path)
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel", "PhiForCausalLM"])
+def test_shards_are_widened_without_loading_the_model(name, dtype, tmp_path, monkeypatch):
+    model, example = trained(name)
+    model.to(dtype).save_pretrained(tmp_path / "old", max_shard_size="100KB")
+    monkeypatch.setattr("growkit.trace.deferred.LARGE", 1000)
+    monkeypatch.setattr("growkit.store.job.open_source", None)
+    assert ("After rounding" in run("expand", tmp_path / "old", "-n", "8", "--dry-run")) == (
+        dtype == torch.bfloat16
+    )
+    run("expand", tmp_path / "old", "-n", "8", "-o", tmp_path / "new")
+    old, new = (type(model).from_pretrained(tmp_path / folder) for folder in ("old", "new"))
+    assert sorted(file.name for file in (tmp_path / "new").iterdir()) == sorted(
+        f.name for f in (tmp_path / "old").iterdir()
+    )
+    assert (new.dtype, new.config.hidden_size > 64) == (dtype, True)
+    assert output_difference(old.float(), new.float(), example) < (1e-5 if dtype == torch.float32 else 2e-2)
+
+
+def test_shards_whose_keys_transformers_renames_are_grown_in_memory(tmp_path):
+    model, example = trained("MixtralForCausalLM")
+    model.save_pretrained(tmp_path / "old", max_shard_size="100KB")
+    run("expand", tmp_path / "old", "-n", "8", "-o", tmp_path / "new")
+    assert output_difference(model, type(model).from_pretrained(tmp_path / "new"), example) < 1e-5

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from growkit.couple.values import Coupling
 from growkit.plan.steps import Fill, Widen
 from growkit.trace.borrow import borrowed
+from growkit.trace.deferred import Deferred
 from growkit.trace.example import Example
 from growkit.trace.operations import operation_name
 from growkit.trace.recorder import set_training
@@ -41,46 +42,49 @@ class _Calibrator(TorchFunctionMode):
         if site := self.sites.get((name, self.calls[name])):
             axis, weight, weight_axis, rows = site
             if result.numel() and result.ndim > axis and result.shape[axis] == weight.shape[weight_axis]:
-                outputs, vectors = result.movedim(axis, 0), weight.movedim(weight_axis, 0)
-                _scale(outputs, vectors, rows, torch.where(_flat(outputs[rows]).mean(1) < 0, -1.0, 1.0))
-                is_plain = name in _PLAIN and len(args) > 1 and args[1].data_ptr() == weight.data_ptr()
+                outputs, vectors = result.movedim(axis, 0)[rows], weight.movedim(weight_axis, 0)[rows]
+                _scale(outputs, vectors, torch.where(_flat(outputs).mean(1) < 0, -1.0, 1.0))
+                is_plain = name in _PLAIN and len(args) > 1 and _is_same(args[1], weight)
                 if is_plain and args[0].shape[axis] == weight.shape[1] and weight_axis == 0:
-                    _add_margin(func, args, kwargs or {}, axis, outputs, weight, rows)
-                _scale(outputs, vectors, rows, 1 / _flat(outputs[rows]).square().mean(1).sqrt().clamp(min=1))
+                    _add_margin(func, args, kwargs or {}, axis, outputs, vectors)
+                _scale(outputs, vectors, 1 / _flat(outputs).square().mean(1).sqrt().clamp(min=1))
+                result.movedim(axis, 0)[rows] = outputs
+                if isinstance(weight, Deferred):
+                    weight.overwrite(weight_axis, rows, vectors)
+                else:
+                    weight.movedim(weight_axis, 0)[rows] = vectors
         return result
+
+
+def _is_same(used: torch.Tensor, weight: torch.Tensor) -> bool:
+    return used is weight or (not isinstance(weight, Deferred) and used.data_ptr() == weight.data_ptr())
 
 
 def _flat(rows: torch.Tensor) -> torch.Tensor:
     return rows.reshape(len(rows), -1)
 
 
-def _scale(outputs: torch.Tensor, vectors: torch.Tensor, rows: list[int], gain: torch.Tensor) -> None:
+def _scale(outputs: torch.Tensor, vectors: torch.Tensor, gain: torch.Tensor) -> None:
     for tensor in (outputs, vectors):
-        tensor.movedim(0, -1)[..., rows] *= gain.nan_to_num(1.0)
+        tensor.movedim(0, -1).mul_(gain.nan_to_num(1.0))
 
 
 def _add_margin(
-    layer: Any,
-    args: Any,
-    kwargs: Any,
-    axis: int,
-    outputs: torch.Tensor,
-    weight: torch.Tensor,
-    rows: list[int],
+    layer: Any, args: Any, kwargs: Any, axis: int, outputs: torch.Tensor, vectors: torch.Tensor
 ) -> None:
-    """After global pooling all inputs look alike, and a small drift can silence a row for every one of them."""
-    x, new = args[0], _flat(outputs[rows])
+    """After global pooling all inputs look alike, and a small drift can silence a row for all of them."""
+    x, new = args[0], _flat(outputs)
     mean = _flat(x.movedim(axis, 0)).mean(1)
-    direction = mean.view(1, -1, *[1] * (weight.ndim - 2)).expand_as(weight[:1])
-    direction = direction / direction.norm().clamp(min=1e-30) * _flat(weight[rows]).norm(dim=1).mean()
+    direction = mean.view(1, -1, *[1] * (vectors.ndim - 2)).expand_as(vectors[:1])
+    direction = direction / direction.norm().clamp(min=1e-30) * _flat(vectors).norm(dim=1).mean()
     options = {key: value for key, value in kwargs.items() if key != "bias"}
     response = layer(x, direction, None, *args[3:], **options).movedim(axis, 0)
     # What a random row of this length typically gives.
     typical = direction.norm() * x.square().mean().sqrt()
     spread = new.std(1) if new.shape[1] >= _MANY_SAMPLES else 0
     share = ((_MARGIN * typical - new.mean(1) - spread) / response.mean()).nan_to_num(0).clamp(0, 0.5)
-    weight[rows] += share.view(-1, *[1] * (weight.ndim - 1)) * direction
-    outputs[rows] += share.view(-1, *[1] * (outputs.ndim - 1)) * response
+    vectors += share.view(-1, *[1] * (vectors.ndim - 1)) * direction
+    outputs += share.view(-1, *[1] * (outputs.ndim - 1)) * response
 
 
 def calibrate(

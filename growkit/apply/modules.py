@@ -15,6 +15,7 @@ from growkit.errors import RequestError, first_line
 from growkit.plan.steps import Step, Widen
 from growkit.trace import attributes
 from growkit.trace.borrow import drop_caches, like, named_tensors, swap_tensors, unwrap
+from growkit.trace.deferred import Deferred
 
 
 def install(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -27,6 +28,14 @@ def install(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor]) -
     for path, (_, value) in step.attributes.items():
         attributes.write(model, path, value)
     recompute_weights(model)
+
+
+def settle_deferred(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Make and swap in one deferred tensor at a time, so that each old one is freed; return the others."""
+    for name, tensor in tensors.items():
+        if isinstance(tensor, Deferred):
+            swap_tensors(model, {name: tensor.take()})
+    return {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Deferred)}
 
 
 def recompute_weights(model: nn.Module) -> None:

@@ -3,10 +3,12 @@
 import hashlib
 import itertools
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 
 from growkit.plan.steps import AxisGrowth, Fill, Run, TensorGrowth, Widen
+from growkit.trace.deferred import Deferred
 
 
 def seeded(*key: object) -> torch.Generator:
@@ -31,12 +33,20 @@ def _blocks(
 
 def carry_tensor(old: torch.Tensor, growth: TensorGrowth, fill: float = 0) -> torch.Tensor:
     """The old entries in their new places, and `fill` everywhere else."""
+    new = _placed(old, growth)
+    for axis in growth.axes:
+        for run, _, start in axis.placed():
+            new.narrow(axis.axis, start + run.kept, run.added).fill_(fill)
+    return new
+
+
+def _placed(old: torch.Tensor, growth: TensorGrowth) -> torch.Tensor:
     layout = torch.contiguous_format
     for candidate, rank in ((torch.channels_last, 4), (torch.channels_last_3d, 5)):
         if old.ndim == rank and not old.is_contiguous() and old.is_contiguous(memory_format=candidate):
             layout = candidate
     shape = growth.new_shape(tuple(old.shape))
-    new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout).fill_(fill)
+    new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
     for source, target in _blocks(growth, old.detach(), new):
         target.copy_(source)
     return new
@@ -50,14 +60,27 @@ def old_part(new: torch.Tensor, growth: TensorGrowth) -> torch.Tensor:
 
 
 def grow_tensors(tensors: Mapping[str, torch.Tensor], step: Widen) -> dict[str, torch.Tensor]:
-    return {name: grow_tensor(name, tensors, growth, step) for name, growth in step.tensors.items()}
+    """A deferred tensor grows into a deferred one."""
+    grown = {}
+    for name, growth in step.tensors.items():
+        old = tensors[name]
+        needed = {key: tensors[key] for key in (name, growth.scaled_by) if key}
+        make = partial(grow_tensor, name, needed, growth, step)
+        is_deferred = isinstance(old, Deferred)
+        grown[name] = (
+            Deferred.of(growth.new_shape(tuple(old.shape)), old.dtype, old.device, make)
+            if is_deferred
+            else make()
+        )
+    return grown
 
 
 @torch.no_grad()
 def grow_tensor(
     name: str, tensors: Mapping[str, torch.Tensor], growth: TensorGrowth, step: Widen
 ) -> torch.Tensor:
-    old = growth.rescaled(tensors[name].detach())
+    old = tensors[name]
+    old = growth.rescaled(old.load() if isinstance(old, Deferred) else old.detach())
     scale = None
     if growth.scaled_by:
         scale = step.tensors[growth.scaled_by].rescaled(tensors[growth.scaled_by].detach()).flatten()

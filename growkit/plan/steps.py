@@ -75,6 +75,14 @@ class TensorGrowth:
     factor: float = 1.0
     offset: float = 0.0
 
+    @property
+    def rounds(self) -> bool:
+        """Whether exactness rests on computed values, which a 16-bit dtype can't hold."""
+        computed = (Fill.MEAN, Fill.SPLIT, Fill.BALANCED)
+        return self.factor != 1 or any(
+            run.added and run.fill in computed for a in self.axes for run in a.runs
+        )
+
     def rescaled(self, old: Any) -> Any:
         return old if self.factor == 1 else (old + self.offset) * self.factor - self.offset
 
@@ -97,12 +105,7 @@ class Widen:
 
     @property
     def rounds(self) -> bool:
-        """Whether exactness rests on computed values, which a 16-bit dtype can't hold."""
-        computed = (Fill.MEAN, Fill.SPLIT, Fill.BALANCED)
-        return any(
-            growth.factor != 1 or any(axis.new_positions(*computed) for axis in growth.axes)
-            for growth in self.tensors.values()
-        )
+        return any(growth.rounds for growth in self.tensors.values())
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from growkit.errors import CheckpointError
 from growkit.expansion import commit
 from growkit.growth import prepare
 from growkit.plan.request import Request
-from growkit.store import saving
+from growkit.store import saving, streaming
 from growkit.store.naming import is_factory
-from growkit.store.sources import Source, open_source
+from growkit.store.sources import locate, open_source
 from growkit.summary import Report
 from growkit.trace.borrow import named_tensors
 
@@ -40,14 +40,23 @@ def expand_source(
 ) -> Result:
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
-    source = open_source(name, model, shapes)
+    path = locate(name)
+    if model is None and (sharded := streaming.open_sharded(path, dtype and getattr(torch, dtype))):
+        target = output or _beside(name, is_folder=True)
+        if not dry_run:
+            _check_output(target, path, force)
+        if target.suffix != ".safetensors" and (
+            report := streaming.widen(sharded, request, shapes, None if dry_run else target)
+        ):
+            return Result(report, target, f"{type(sharded.model).__name__}.from_pretrained({str(target)!r})")
+    source = open_source(path, model, shapes)
     if "routed" in source.stored_notes:
         raise CheckpointError(
             f"{name} is a routed model, whose routes would be lost; grow it while it trains"
         )
     if source.extras:
         source.notes.append("the masks and training state beside the model are not carried over")
-    output = output or _beside(name, source)
+    output = output or _beside(name, is_folder=has_config(source.model))
     if not dry_run:
         _check_output(output, source.path, force)
     core = core_of(source.model)
@@ -68,7 +77,7 @@ def expand_source(
     return Result(growth.report, output, f"{loader}({str(output)!r}{own_class})")
 
 
-def _beside(name: str, source: Source) -> Path:
+def _beside(name: str, is_folder: bool) -> Path:
     """Next to the file or folder that the user named; for a hub id, in the working folder."""
     given = Path(name)
     if given.is_dir():
@@ -79,7 +88,7 @@ def _beside(name: str, source: Source) -> Path:
             given.with_name(given.name.partition(".safetensors")[0]) if given.exists() else Path(given.name)
         )
         base = base.with_suffix("") if given.exists() and base == given else base
-    return base.with_name(f"{base.name}-grown{'' if has_config(source.model) else '.safetensors'}")
+    return base.with_name(f"{base.name}-grown{'' if is_folder else '.safetensors'}")
 
 
 def _check_output(output: Path, source: Path, force: bool) -> None:

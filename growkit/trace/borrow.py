@@ -10,7 +10,9 @@ import numpy
 import torch
 from torch import nn
 
+from growkit.trace import deferred
 from growkit.trace.attributes import Owner, join, owners, walk
+from growkit.trace.deferred import Deferred
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks")
 
@@ -51,7 +53,7 @@ def first_names(model: nn.Module) -> dict[str, str]:
 
 def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
     """`data` as the same kind of thing as `old`: a parameter, frozen or not, or a buffer."""
-    if not isinstance(old, nn.Parameter) or isinstance(data, nn.Parameter):
+    if not isinstance(old, nn.Parameter) or isinstance(data, nn.Parameter | Deferred):
         return data
     parameter = nn.Parameter(data, requires_grad=old.requires_grad)
     vars(parameter).update(vars(old))
@@ -70,6 +72,17 @@ def swap_tensors(model: nn.Module, replacements: Mapping[str, torch.Tensor]) -> 
                     registry[name] = by_id[id(tensor)]
         if isinstance(module, nn.RNNBase):
             module._init_flat_weights()
+
+
+def defer_large(model: nn.Module) -> None:
+    """From here on, whatever is derived from a borrowed model's large weights is made when it is used."""
+    # These keep references of their own to their weights.
+    bound = (nn.RNNBase, torch.jit.ScriptModule)
+    kept = {id(p) for module in model.modules() if isinstance(module, bound) for p in module.parameters()}
+    large = {n: p for n, p in model.named_parameters() if p.numel() >= deferred.LARGE and id(p) not in kept}
+    swap_tensors(
+        model, {name: Deferred.of(p.shape, p.dtype, p.device, p.detach) for name, p in large.items()}
+    )
 
 
 def drop_caches(found: list[Owner]) -> None:

@@ -1,0 +1,146 @@
+"""The time and memory of whole growths, each beside a plain baseline. Needs 20 GB in the scratch folder."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from timing import best_times
+
+COMMAND = "from growkit.cli.main import growkit; growkit({}, standalone_mode=False)"
+PLAIN_RESNET = """
+import torch, torchvision
+from safetensors.torch import load_file, save_file
+model = torchvision.models.resnet50().eval()
+model.load_state_dict(load_file("model.safetensors"))
+with torch.no_grad():
+    model(torch.randn(1, 3, 224, 224))
+save_file(model.state_dict(), "copy.safetensors")
+"""
+REWRITE = """
+import os, pathlib
+from safetensors.torch import load_file, save_file
+os.mkdir("new")
+for shard in sorted(pathlib.Path("old").glob("*.safetensors")):
+    save_file(load_file(shard), f"new/{shard.name}")
+    with open(f"new/{shard.name}", "rb+") as file:
+        os.fsync(file.fileno())
+"""
+# The kernel's own record of the largest resident size, which sampling could miss.
+PEAK = """
+import re, torch, transformers, growkit.store.job
+transformers.LlamaForCausalLM
+def status(field):
+    return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+imports = status("VmRSS")
+{}
+print(status("VmHWM") - imports)
+"""
+IN_PLACE = """
+config = transformers.LlamaConfig(
+    hidden_size=1024, intermediate_size=2816, num_hidden_layers=24, num_attention_heads=16, vocab_size=16000
+)
+model = transformers.LlamaForCausalLM._from_config(config, dtype=torch.{})
+growkit.expand(model, torch.randint(100, (1, 8)), 64, inplace=True)
+print(sum(parameter.nbytes for parameter in model.parameters()))
+"""
+
+
+def python(code: str, folder: Path) -> list[str]:
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=folder, stdout=subprocess.PIPE, text=True, check=True
+    )
+    return done.stdout.splitlines()
+
+
+def resnet(folder: Path) -> None:
+    from torchvision.models import resnet50
+
+    save_file(resnet50().state_dict(), folder / "model.safetensors")
+    expand = COMMAND.format(["expand", "model.safetensors", "--channels", "8", "--force"])
+    times = best_times(
+        {"plain": lambda: python(PLAIN_RESNET, folder), "expand": lambda: python(expand, folder)}, 5
+    )
+    print(
+        f"ResNet-50: {times['expand']:.1f} s against {times['plain']:.1f} s: {times['expand'] / times['plain']:.2f}"
+    )
+
+
+def write_llama(
+    folder: Path, layers: int = 28, width: int = 3072, inner: int = 8192, words: int = 32000
+) -> None:
+    import transformers
+
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "vocab_size": words,
+        "num_hidden_layers": layers,
+    }
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=24, num_key_value_heads=8, dtype="bfloat16"
+    )
+    config.architectures = ["LlamaForCausalLM"]
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        shapes = [
+            (key, tensor.shape) for key, tensor in transformers.LlamaForCausalLM(config).state_dict().items()
+        ]
+    noise = (torch.randn(words * width + len(shapes)) * 0.02).bfloat16()
+    places, count = {}, 10
+    for number in range(count):
+        part = range(number * len(shapes) // count, (number + 1) * len(shapes) // count)
+        tensors = {}
+        for index in part:
+            key, shape = shapes[index]
+            tensors[key] = noise[index:][: shape.numel()].view(shape) + (len(shape) == 1)
+            places[key] = f"model-{number + 1:05}-of-{count:05}.safetensors"
+        save_file(tensors, folder / places[key], {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    os.sync()
+
+
+def shards(folder: Path) -> None:
+    write_llama(folder / "old")
+    sizes = [shard.stat().st_size for shard in (folder / "old").glob("*.safetensors")]
+    tasks = {
+        "plain": REWRITE,
+        "expand": PEAK.format(COMMAND.format(["expand", "old", "-n", "64", "-o", "new"])),
+    }
+    times: dict[str, float] = {}
+    for name, code in [*tasks.items()] * 2:
+        start = time.perf_counter()
+        printed = python(code, folder)
+        times[name] = min(time.perf_counter() - start, times.get(name, float("inf")))
+        shutil.rmtree(folder / "new")
+    print(*printed[:-1], sep="\n")
+    print(f"Shards: {sum(sizes) / 1e9:.2f} GB, the largest {max(sizes) / 1e9:.2f} GB")
+    print(
+        f"Peak above the imports: {int(printed[-1]) / 1e9:.2f} GB: {int(printed[-1]) / max(sizes):.2f} shards"
+    )
+    print(
+        f"Time: {times['expand']:.1f} s against {times['plain']:.1f} s: {times['expand'] / times['plain']:.2f}"
+    )
+
+
+def in_place(folder: Path) -> None:
+    for dtype in ("float32", "bfloat16"):
+        grown, peak = map(int, python(PEAK.format(IN_PLACE.format(dtype)), folder))
+        print(
+            f"In place, {dtype}: peak {peak / 1e9:.2f} GB for a grown model of {grown / 1e9:.2f} GB: {peak / grown:.2f}"
+        )
+
+
+if __name__ == "__main__":
+    parts = {"resnet": resnet, "shards": shards, "in-place": in_place}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=parts)
+    with tempfile.TemporaryDirectory() as scratch:
+        parts[parser.parse_args().part](Path(scratch))
