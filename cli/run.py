@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
-from growkit.recipes.config import SCENARIOS
+from growkit.recipes.config import SCENARIOS, Config
 from growkit.recipes.errors import ConfigError
+from growkit.recipes.run_folder import RunFolder
 from growkit.recipes.settings import FIELDS, read_toml, resolve
 
 
@@ -51,14 +53,35 @@ def progress_bar(is_shown: bool = True, by_task: bool = True) -> Iterator[Callab
                 click.echo(doing, err=True)
             last = doing
 
-        yield update
+        try:
+            yield update
+        except KeyboardInterrupt:
+            if is_shown:
+                click.echo("\nStopped. Every finished epoch is saved.", err=True)
+            raise
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def _configure(given: dict[str, Any], file: Path | None, out: Path | None) -> tuple[Config, Path]:
+    settings = read_toml(file) if file else {}
+    written_out = settings.pop("out", None)
+    if written_out is not None and not isinstance(written_out, str):
+        raise ConfigError(f"out must be text; got {written_out!r}")
+    for key, other in (("alpha", "density"), ("density", "alpha")):
+        if key in given:
+            settings.pop(other, None)
+    config = resolve({**settings, **given})
+    return config, out or Path(written_out or f"runs/{config.scenario}-{config.method}-seed{config.seed}")
 
 
 @click.command()
 @click.argument("scenario", required=False, metavar="SCENARIO")
 @click.option("--config", "file", type=Path, help="A TOML file of these settings; flags override it.")
 @click.option("--out", "-o", type=Path, help="The run folder.  [default: runs/SCENARIO-METHOD-seedN]")
-@click.option("--resume", is_flag=True, help="Continue the run in that folder from its last epoch.")
+@click.option("--resume", is_flag=True, help="Continue the run in --out; it needs no other setting.")
 @_setting_options
 def run(scenario: str | None, file: Path | None, out: Path | None, resume: bool, **flags: Any) -> None:
     """Learn a sequence of tasks, and measure what is kept.
@@ -68,19 +91,13 @@ def run(scenario: str | None, file: Path | None, out: Path | None, resume: bool,
     the method; the run folder's config.json has them all.
     """
     if scenario and scenario.lower().endswith(".toml") and file is None:
-        scenario, file = None, Path(scenario)
-    if scenario not in SCENARIOS and (scenario or file is None):
+        file, scenario = Path(scenario), None
+    if resume and out and not (scenario or file):
+        config, folder = replace(RunFolder(out).stored()[0], **_given(flags)), out
+    elif scenario in SCENARIOS or (file and not scenario):
+        config, folder = _configure(_given({"scenario": scenario, **flags}), file, out)
+    else:
         raise click.UsageError(f"SCENARIO must be a TOML file or one of {', '.join(SCENARIOS)}")
-    settings = read_toml(file) if file else {}
-    written_out = settings.pop("out", None)
-    if written_out is not None and not isinstance(written_out, str):
-        raise ConfigError(f"out must be text; got {written_out!r}")
-    given = {key: value for key, value in {"scenario": scenario, **flags}.items() if value is not None}
-    for key, other in (("alpha", "density"), ("density", "alpha")):
-        if key in given:
-            settings.pop(other, None)
-    config = resolve({**settings, **given})
-    folder = out or Path(written_out or f"runs/{config.scenario}-{config.method}-seed{config.seed}")
 
     from growkit.cli.shared import show
     from growkit.recipes.results import group_runs

@@ -71,6 +71,9 @@ class Config:
     schedule: str = setting(
         str, "decay", "decay falls to zero over a task's second half.", "decay", "constant"
     )
+    head: str = setting(
+        str, "all", "The classes in the loss: all, those seen, or a task's own.", "all", "seen", "own"
+    )
 
     alpha: float | None = setting(float, None, "Sparse methods: the weight of the threshold penalty.")
     density: float | None = setting(

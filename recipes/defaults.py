@@ -4,6 +4,8 @@ from typing import Any
 
 from growkit.recipes.config import OWN_MODELS
 
+# The share of a pretrained model's weights that the pruning methods keep.
+_PRESERVED = 0.7
 _DIGITS = {"batch_size": 128, "pixels": "mnist"}
 # Permutations lie so far apart that the router needs little more than their means.
 _PERMUTED = {**_DIGITS, "tasks": 12, "router_rank": 2}
@@ -40,5 +42,13 @@ def defaults(scenario: str, method: str, model: str | None, tasks: int | None) -
     model = model or chosen.get("model", "mlp")
     if model in OWN_MODELS:
         return {**chosen, "width": 512 if model == "mlp" else 64}
-    preserve = 0.7 if "density" in chosen or method == "packnet" else 0.0
-    return {**chosen, "pixels": "imagenet", "lr": 0.01, "epochs": 3, "preserve": preserve}
+    return {**chosen, **_for_pretrained(method, chosen.get("density"))}
+
+
+def _for_pretrained(method: str, density: float | None) -> dict[str, Any]:
+    chosen = {"pixels": "imagenet", "optimizer": "adam", "lr": 1e-3, "epochs": 3, "head": "seen"}
+    if density is not None or method == "packnet":
+        chosen["preserve"] = _PRESERVED
+    if method == "sparsegrow-routed":
+        return {**chosen, "lr": 3e-3, "head": "own"}
+    return chosen if density is None else {**chosen, "density": round(density * (1 - _PRESERVED), 4)}

@@ -119,7 +119,7 @@ def _tuned(
 def _defaults() -> list[Experiment]:
     """The MLP on all of MNIST, with the settings that `growkit run` has unless told otherwise."""
     permuted, routed = {"scenario": "permuted-mnist", "model": "mlp"}, {"method": "sparsegrow-routed"}
-    many = {
+    many: dict[str, Settings] = {
         "SparseGrow-routed, automatic growth": routed,
         "SparseGrow-routed, no growth": {**routed, "growth": "none"},
         "SparseGrow-routed, no growth, density 1/50": {**routed, "growth": "none", "density": 0.02},

@@ -38,7 +38,12 @@ def _pretrained(config: Config, example: torch.Tensor, classes: int) -> nn.Modul
         raise ConfigError(f"{config.model} is a routed model, which only predicts")
     history = history_of(source.model)
     # A model that has grown can't be built with another head; it keeps its own, if that is large enough.
-    model = source.model if history and history.steps else with_classes(source.model, classes, config.seed)
+    model = source.model
+    if not (history and history.steps):
+        model = with_classes(model, classes, config.seed)
+        # From a random head, pruning by magnitude would keep the noise and not what was learned.
+        for parameter in model.get_submodule(head_of(model)).parameters():
+            nn.init.zeros_(parameter)
     try:
         with torch.no_grad():
             output = model.float().eval()(example)

@@ -101,7 +101,7 @@ def keep_ratio(rows: Sequence[Row]) -> Figure | None:
 
 def first_layer(rows: Sequence[Row]) -> Figure | None:
     """One run for each kind of initialisation, at each moment around its growth."""
-    kinds = {}
+    kinds: dict[tuple[str, bool, bool], Row] = {}
     for row in rows:
         growth, config = row.runs[0]["growth"], row.config
         if growth and growth[0]["first_layer"]:

@@ -61,7 +61,8 @@ class Reproduction:
 
     def _tune(self, experiment: Experiment, row: Settings) -> tuple[Settings, list[dict[str, Any]]]:
         """A baseline is tuned without growth, and SparseGrow with that of its first row."""
-        method, tried = row["method"], []
+        method = row["method"]
+        tried: list[dict[str, Any]] = []
         first = next(other for other in experiment.rows.values() if other["method"] == method)
         base = {**experiment.protocol, **(first if method == "sparsegrow" else {"method": method})}
         for trial in experiment.trials.get(method, ()):

@@ -8,7 +8,7 @@ from typing import Any
 
 from growkit.recipes.config import INCIDENTAL, Config
 from growkit.recipes.errors import RunError
-from growkit.recipes.settings import FIELDS, read_text
+from growkit.recipes.settings import FIELDS, checked, read_text
 
 VERSION = 1
 
@@ -53,7 +53,7 @@ class RunFolder:
         data = read_json(self.settings)
         if data["config"].keys() != FIELDS.keys():
             raise RunError(f"{self.settings} has other settings than a run's; was it edited?")
-        return Config(**data["config"]), data.get("data")
+        return Config(**checked(data["config"])), data.get("data")
 
     def check(self, config: Config, resume: bool) -> None:
         """Refuse whatever would overwrite or mix up earlier work."""

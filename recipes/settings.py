@@ -58,22 +58,26 @@ def _checked(key: str, value: Any) -> Any:
         value = "/".join(",".join(map(str, group)) for group in value)
     elif key == "folders" and isinstance(value, list):
         value = ",".join(map(str, value))
-    elif isinstance(value, Path) or (kind is float and type(value) is int):
+    elif isinstance(value, Path) or (kind is float and type(value) is int and abs(value) < 2**63):
         value = kind(value)
     if type(value) is not kind:
         raise ConfigError(f"{key} must be {_KIND_NAMES[kind]}; got {value!r}")
     if choices and value not in choices:
-        raise ConfigError(
-            f"unknown {key} {value!r}{_suggest(value, choices) or ';'} Choose from {', '.join(choices)}"
-        )
+        hint = _suggest(value, choices) or f"; choose from {', '.join(choices)}"
+        raise ConfigError(f"unknown {key} {value!r}{hint}")
     if kind in (int, float) and not low <= value <= high:
         bound = f"at most {high:g}" if value > high else f"at least {low:g}"
         raise ConfigError(f"{key} must be {bound}; got {value!r}")
     return value
 
 
+def checked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that have a value, each of its own kind and within its range."""
+    return {key: _checked(key, value) for key, value in settings.items() if value is not None}
+
+
 def resolve(settings: Mapping[str, Any]) -> Config:
-    given = {key: _checked(key, value) for key, value in settings.items() if value is not None}
+    given = checked(settings)
     if "scenario" not in given:
         raise ConfigError(f"name a scenario: {', '.join(FIELDS['scenario'].metadata['choices'])}")
     usual = defaults(

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from growkit.recipes.results import Result, Row, Section
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -68,14 +69,17 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def terminal_table(section: Section) -> Table:
+def terminal_table(section: Section) -> str:
+    """As wide as it needs to be: a number that is folded or cut is a wrong number."""
     header, *lines = cells(section.rows)
-    table = Table(title=Text(printable(section.title)), title_justify="left", box=None, pad_edge=False)
+    table = Table(box=None, pad_edge=False)
     for index, title in enumerate(header):
-        table.add_column(title, justify="right" if index else "left", overflow="fold")
+        table.add_column(title, justify="right" if index else "left")
     for line in lines:
         table.add_row(*(Text(printable(cell)) for cell in line))
-    return table
+    text = io.StringIO()
+    Console(file=text, width=10_000, color_system=None).print(table)
+    return "\n".join([printable(section.title), *(line.rstrip() for line in text.getvalue().splitlines())])
 
 
 def markdown_text(text: str) -> str:

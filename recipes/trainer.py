@@ -6,7 +6,7 @@ Each stage seeds its own randomness, so a resumed run repeats exactly what an un
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -180,11 +180,16 @@ class Trainer:
         steps, _ = batch_plan(len(data), self.config.batch_size, self.machine.world)
         if not stage.epoch:
             self.optimizer.state.clear()
+        if self.config.head != "all":
+            covered = self.scenario.tasks[0 if self.config.head == "seen" else stage.task : stage.task + 1]
+            labels = [data.labels.cpu(), *(task.source.train.labels[task.train_rows] for task in covered)]
+            self.method.classes = torch.cat(labels).unique().to(self.machine.device)
         self.method.begin_epoch(stage.task, None if is_warmup else stage.epoch, steps * epochs)
         self._network = self._network or self.machine.wrap(self.model)
         done = iter(range(1, steps + 1))
         is_gated = is_warmup and not self.method.warms_up_whole
-        with only_new_entries(self.model) if is_gated else nullcontext([]) as gates:
+        with ExitStack() as stack:
+            gates = stack.enter_context(only_new_entries(self.model)) if is_gated else []
             loss = train_epoch(
                 self.method,
                 self._network,

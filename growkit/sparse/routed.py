@@ -125,8 +125,11 @@ class RoutedSparseGrow(SparseGrow):
 
     def _draw_free(self) -> None:
         """The next task starts from a fresh network in the free entries, or from the pretrained one."""
+        is_shared = {name: bool((owners == SHARED).any()) for name, owners in self.routes.owners.items()}
         for name, pruner in self.pruners.items():
-            if not (self.routes.owners[name] == SHARED).any():
+            # Over pretrained features a head learns best from zero.
+            is_head = any(is_shared.values()) and name == next(reversed(self.pruners))
+            if not is_shared[name] and not is_head:
                 pruner.draw(~pruner.preserved, seeded(self.seed, name, self.tasks))
 
     def _predictor(self) -> RoutedModel:
@@ -180,6 +183,10 @@ class RoutedSparseGrow(SparseGrow):
         (extras, notes), (route_extras, route_notes) = super().state(), self.routes.state()
         hidden = {f"routed/weights/{name}": tensor for name, tensor in self.hidden.items()}
         return {**extras, **route_extras, **hidden}, {**notes, **route_notes}
+
+    def check_state(self, extras: State, notes: dict[str, Any]) -> None:
+        if Routes.from_state(extras, notes, torch.device("cpu")).owners.keys() != self.pruners.keys():
+            raise ValueError("its routes are for other weights")
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
         super().load_state(extras, notes)

@@ -20,6 +20,13 @@ class Router(nn.Module):
         super().__init__()
         for name in ("means", "tasks", "classes", "directions", "rows"):
             self.register_buffer(name, state[name])
+        count, size = self.means.shape
+        fits = self.tasks.shape == self.classes.shape == (count,) and self.directions.shape == (
+            len(self.rows),
+            size,
+        )
+        if not fits or not ((self.rows >= 0) & (self.rows < count)).all() or (self.tasks < 0).any():
+            raise ValueError("the router's statistics do not belong together")
 
     def nearest(self, features: torch.Tensor) -> torch.Tensor:
         """For each input, a row of `means`, `tasks` and `classes`."""

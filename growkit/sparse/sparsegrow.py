@@ -331,7 +331,8 @@ class SparseGrow:
                 pruner.aim(self.density, self.steps / self.ramp_steps, young_progress)
 
     def _begin_later_task(self) -> None:
-        for name, pruner in self.pruners.items():
+        # The head's empty rows are classes still to come, and get gradient when they do.
+        for name, pruner in list(self.pruners.items())[:-1]:
             if pruner.stepped:
                 pruner.revive(seeded(self.seed, name, self.tasks))
         if self.pruners and max(self.free().values()) < 0.005:
@@ -342,6 +343,9 @@ class SparseGrow:
     def state(self) -> tuple[State, dict[str, Any]]:
         """What a checkpoint holds beside the model: tensors, and notes for its metadata."""
         return storage.gate_state(self)
+
+    def check_state(self, extras: State, notes: dict[str, Any]) -> None:
+        """Raise if what a variant has added to the state is damaged."""
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
         """Take up a `state()`, over a model that has its growth and weights already."""

@@ -76,6 +76,7 @@ def _check(sparse: SparseGrow, path: str | os.PathLike[str], extras: State, note
         _, _, _ = map(int, saved["counts"])
         if missing := sparse.gates.keys() - saved["shapes"].keys():
             raise CheckpointError(f"{path} is for another model: it has no mask for {min(missing)}")
+        sparse.check_state(extras, notes)
         for name, shape in saved["shapes"].items():
             unpack(states[name]["preserved"], shape)
             if name in sparse.gates:

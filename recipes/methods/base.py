@@ -41,6 +41,8 @@ class Method:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.config, self.model = setup, setup.config, setup.model
         self.epochs = setup.config.epochs
+        # The classes that the loss covers, unless it is all of them.
+        self.classes: torch.Tensor | None = None
 
     def training_data(self, task: int) -> Split:
         return self.setup.scenario.tasks[task].train()
@@ -50,7 +52,13 @@ class Method:
 
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """`network` is the model, or its distributed wrapper, and must be called once."""
-        return nn.functional.cross_entropy(logits(network, x), y)
+        return self.task_loss(logits(network, x), y)
+
+    def task_loss(self, output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if self.classes is not None:
+            absent = output.new_full(output.shape[1:], -torch.inf).index_fill_(0, self.classes, 0)
+            output = output + absent
+        return nn.functional.cross_entropy(output, y)
 
     def before_step(self) -> None:
         """The gradients are ready."""

@@ -11,7 +11,7 @@ _TEMPERATURE = 2
 class LwF(Distilling):
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         output = logits(network, x)
-        loss = nn.functional.cross_entropy(output, y)
+        loss = self.task_loss(output, y)
         if self.teacher is None:
             return loss
         student, teacher = ((z / _TEMPERATURE).log_softmax(1) for z in (output, logits(self.teacher, x)))

@@ -55,7 +55,7 @@ class PreDFKD(Distilling):
             self.targets = logits(self.teacher, self.images)
         self.step += 1
         real, imagined = logits(network, torch.cat([x, self.images])).split([len(x), len(self.images)])
-        return cross_entropy(real, y) + self.config.strength * l1_loss(imagined, self.targets)
+        return self.task_loss(real, y) + self.config.strength * l1_loss(imagined, self.targets)
 
     def _latents(self, count: int) -> torch.Tensor:
         return torch.randn(max(count, 2), LATENT, device=self.setup.example.device)

@@ -47,15 +47,17 @@ class Task:
 
     name: str
     source: ImageSet
+    # In ascending order.
     train_rows: torch.Tensor
     test_rows: torch.Tensor
     permutation: torch.Tensor | None = None
 
     def _view(self, split: Split, rows: torch.Tensor) -> Split:
-        images = split.images.index_select(0, rows)
+        images = split.images if len(rows) == len(split) else split.images.index_select(0, rows)
         if self.permutation is not None:
-            pixels = images.view(-1, len(self.permutation))
-            images = pixels.gather(1, self.permutation.expand_as(pixels)).view(images.shape)
+            # On bytes, numpy's `take` is twice as fast as torch's `gather`.
+            pixels = images.flatten(2).numpy().take(self.permutation.numpy(), axis=2)
+            images = torch.from_numpy(pixels).view(images.shape)
         return Split(images, split.labels[rows])
 
     def train(self) -> Split:

@@ -184,3 +184,14 @@ def test_real_mnist_is_learned_task_after_task(run, real_data):
     settings = {"width": 128, "train_size": 8000, "test_size": 1000, "epochs": 1, "lr": 0.01}
     result = run(method="sparsegrow", data_dir=str(real_data), **settings)
     assert min(result["accuracy"][task][task] for task in range(3)) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("head", "moved"), [("all", list(range(10))), ("seen", [0, 1, 2, 3]), ("own", [2, 3])]
+)
+def test_only_the_classes_in_the_loss_are_trained(small, head, moved):
+    seen = snapshots(
+        small, weights, scenario="class-mnist", groups="0,1/2,3", tasks=2, method="sgd", head=head
+    )
+    changed = (seen["end"]["fc.weight"] != seen["task 2/2: train"]["fc.weight"]).any(1)
+    assert changed.nonzero().flatten().tolist() == moved

@@ -43,7 +43,7 @@ def test_a_run_writes_its_result_and_is_never_overwritten(command, tmp_path):
     assert {"accuracy", "aac", "bwt", "fwt", "params", "just_learned", "epochs", "growth"} <= result.keys()
     assert result["config"]["method"] == "sparsegrow"
     before = contents(tmp_path / "run")
-    assert command("--resume").exit_code == 0
+    assert command("--resume").exit_code == call("run", "--resume", "--out", tmp_path / "run").exit_code == 0
     for more, message in [
         ((), "pass --resume"),
         (("--resume", "--lr", 0.5), "lr is 0.01 there and 0.5 here"),

@@ -165,3 +165,13 @@ def under_autocast(sparse, loss):
 def test_other_ways_to_step_give_the_same_thresholds(step):
     tolerance = 3e-3 if step is under_autocast else 1e-6
     torch.testing.assert_close(thresholds_after(step), thresholds_after(plain), rtol=0, atol=tolerance)
+
+
+def test_the_head_rows_of_classes_still_to_come_stay_empty():
+    model, (x, y) = network(), task(0)
+    nn.init.zeros_(model[4].weight)
+    sparse = growkit.SparseGrow(model, sgd(model))
+    sparse.preserve(0.5, skip="4")
+    nn.functional.cross_entropy(model(x)[:, :2], y % 2).backward()
+    sparse.optimizer.step()
+    assert model[4].weight.any(1).tolist() == [True, True, False, False]
