@@ -1,6 +1,8 @@
 """The smallest model of each timm family, as listed in timm_models.txt."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import sweep
 import timm
@@ -12,15 +14,18 @@ MODELS = dict(
 )
 
 
+def small_input(model: Any) -> torch.Tensor:
+    channels, *sides = model.pretrained_cfg["input_size"]
+    for side in (128, 126):
+        with suppress(Exception), torch.no_grad():
+            model(inputs := torch.randn(2, channels, side, side))
+            return inputs
+    return torch.randn(2, channels, *sides)
+
+
 def one(name: str) -> sweep.Row:
     model = timm.create_model(name).eval()
-    channels, *sides = model.pretrained_cfg["input_size"]
-    inputs = torch.randn(2, channels, 128, 128)
-    try:
-        with torch.no_grad():
-            model(inputs)
-    except Exception:
-        inputs = torch.randn(2, channels, *sides)
+    inputs = small_input(model)
     return {"family": MODELS[name], **sweep.measure(randomise(model, inputs), inputs)}
 
 

@@ -1,20 +1,21 @@
 """Make sure that random new rows fire.
 
 A random row can be negative on every input, and then it never passes its ReLU; a large one saturates a
-gate. One forward pass gives each new row the sign that makes its mean output positive, and shrinks it
-until its output's root mean square is at most one. A row that would then fire only just is turned towards
-the mean input. None of this can affect the old channels.
+gate. In one forward pass, a row that would hardly fire is flipped or, failing that, turned towards the mean
+input, and one that is too large is shrunk. The others stay: rows that fire on everything learn slowly,
+being nearly linear. None of this can affect the old channels.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from growkit.couple.values import Coupling
+from growkit.couple.values import Coupling, Value
 from growkit.plan.steps import Fill, Widen
 from growkit.trace.borrow import borrowed
 from growkit.trace.deferred import Deferred
@@ -23,10 +24,17 @@ from growkit.trace.operations import operation_name
 from growkit.trace.recorder import set_training
 
 _PLAIN = ("linear", "conv1d", "conv2d", "conv3d")
-_MARGIN = 0.6
-_MANY_SAMPLES = 32
-# The result's channel axis, the weight, its axis, and the new rows.
-_Site = tuple[int, torch.Tensor, int, list[int]]
+_SATURATING = frozenset({"sigmoid", "hardsigmoid", "tanh", "hardtanh", "relu6", "softmax", "clamp", "glu"})
+# A row should reach this share of a typical output on a fifth of its inputs.
+_MARGIN = 0.5
+
+
+class _Site(NamedTuple):
+    axis: int
+    weight: torch.Tensor
+    weight_axis: int
+    rows: list[int]
+    saturates: bool
 
 
 class _Calibrator(TorchFunctionMode):
@@ -40,20 +48,45 @@ class _Calibrator(TorchFunctionMode):
         name = operation_name(func)
         self.calls[name] += 1
         if site := self.sites.get((name, self.calls[name])):
-            axis, weight, weight_axis, rows = site
+            axis, weight, weight_axis, rows, saturates = site
             if result.numel() and result.ndim > axis and result.shape[axis] == weight.shape[weight_axis]:
                 outputs, vectors = result.movedim(axis, 0)[rows], weight.movedim(weight_axis, 0)[rows]
-                _scale(outputs, vectors, torch.where(_flat(outputs).mean(1) < 0, -1.0, 1.0))
+                high, low = _high(outputs), _high(-outputs)
+                _scale(
+                    outputs, vectors, torch.where((high < _MARGIN * _rms(outputs)) & (low > high), -1.0, 1.0)
+                )
                 is_plain = name in _PLAIN and len(args) > 1 and _is_same(args[1], weight)
                 if is_plain and args[0].shape[axis] == weight.shape[1] and weight_axis == 0:
                     _add_margin(func, args, kwargs or {}, axis, outputs, vectors)
-                _scale(outputs, vectors, 1 / _flat(outputs).square().mean(1).sqrt().clamp(min=1))
+                result.movedim(axis, 0)[rows] = 0
+                old_rms = _rms(result) * (result.shape[axis] / (result.shape[axis] - len(rows))) ** 0.5
+                largest = 1 if saturates else old_rms.clamp(min=1)
+                _scale(outputs, vectors, (largest / _flat(outputs).square().mean(1).sqrt()).clamp(max=1))
                 result.movedim(axis, 0)[rows] = outputs
                 if isinstance(weight, Deferred):
                     weight.overwrite(weight_axis, rows, vectors)
                 else:
                     weight.movedim(weight_axis, 0)[rows] = vectors
         return result
+
+
+def _rms(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.norm() / tensor.numel() ** 0.5
+
+
+def _high(outputs: torch.Tensor) -> torch.Tensor:
+    """The value that each row exceeds on a fifth of its inputs."""
+    flat = _flat(outputs)
+    sample = flat[:, :: flat.shape[1] // 1000 | 1]
+    return sample.kthvalue(math.ceil(0.8 * sample.shape[1]), 1).values
+
+
+def _saturates(value: Value, depth: int = 4) -> bool:
+    """Whether a gate follows before the next layer with weights."""
+    if value.node and value.node.meta.get("operation") in _SATURATING:
+        return True
+    following = (user for user in value.users if user.flow and not user.flow.summed)
+    return depth > 0 and any(_saturates(user, depth - 1) for user in following)
 
 
 def _is_same(used: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -73,16 +106,15 @@ def _add_margin(
     layer: Any, args: Any, kwargs: Any, axis: int, outputs: torch.Tensor, vectors: torch.Tensor
 ) -> None:
     """After global pooling all inputs look alike, and a small drift can silence a row for all of them."""
-    x, new = args[0], _flat(outputs)
+    x = args[0]
     mean = _flat(x.movedim(axis, 0)).mean(1)
     direction = mean.view(1, -1, *[1] * (vectors.ndim - 2)).expand_as(vectors[:1])
     direction = direction / direction.norm().clamp(min=1e-30) * _flat(vectors).norm(dim=1).mean()
     options = {key: value for key, value in kwargs.items() if key != "bias"}
     response = layer(x, direction, None, *args[3:], **options).movedim(axis, 0)
     # What a random row of this length typically gives.
-    typical = direction.norm() * x.square().mean().sqrt()
-    spread = new.std(1) if new.shape[1] >= _MANY_SAMPLES else 0
-    share = ((_MARGIN * typical - new.mean(1) - spread) / response.mean()).nan_to_num(0).clamp(0, 0.5)
+    typical = direction.norm() * _rms(x)
+    share = ((_MARGIN * typical - _high(outputs)) / response.mean()).nan_to_num(0).clamp(0, 0.5)
     vectors += share.view(-1, *[1] * (vectors.ndim - 1)) * direction
     outputs += share.view(-1, *[1] * (outputs.ndim - 1)) * response
 
@@ -107,11 +139,8 @@ def calibrate(
         if growth and node and "ordinal" in node.meta and leaf not in seen and not port.value.static:
             seen.add(leaf)
             if rows := growth.new_positions(Fill.RANDOM):
-                sites[node.meta["operation"], node.meta["ordinal"]] = (
-                    port.axis,
-                    tensors[leaf.name],
-                    axis,
-                    rows,
+                sites[node.meta["operation"], node.meta["ordinal"]] = _Site(
+                    port.axis, tensors[leaf.name], axis, rows, _saturates(port.value)
                 )
     if sites:
         calibrator = _Calibrator(sites)

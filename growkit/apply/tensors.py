@@ -2,13 +2,14 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Mapping
 from functools import partial
 
 import torch
 
 from growkit.plan.steps import AxisGrowth, Fill, Run, TensorGrowth, Widen
-from growkit.trace.deferred import Deferred
+from growkit.trace.deferred import Deferred, values_of
 
 
 def seeded(*key: object) -> torch.Generator:
@@ -79,11 +80,10 @@ def grow_tensors(tensors: Mapping[str, torch.Tensor], step: Widen) -> dict[str, 
 def grow_tensor(
     name: str, tensors: Mapping[str, torch.Tensor], growth: TensorGrowth, step: Widen
 ) -> torch.Tensor:
-    old = tensors[name]
-    old = growth.rescaled(old.load() if isinstance(old, Deferred) else old.detach())
+    old = growth.rescaled(values_of(tensors[name]))
     scale = None
     if growth.scaled_by:
-        scale = step.tensors[growth.scaled_by].rescaled(tensors[growth.scaled_by].detach()).flatten()
+        scale = step.tensors[growth.scaled_by].rescaled(values_of(tensors[growth.scaled_by])).flatten()
     new = carry_tensor(old, growth)
     # The shape is part of the seed, or a second growth would repeat the rows of the first.
     filler = _Filler(old, new, growth.std, scale, seeded(step.seed, name, tuple(old.shape)))
@@ -153,6 +153,7 @@ class _Filler:
 
     def _split(self, block: torch.Tensor, sources: torch.Tensor) -> None:
         for copies in block.split(len(sources)):
-            share = self._uniform((len(copies), *[1] * (block.ndim - 1)), 0.2, 0.45)
+            # With one share for a whole channel, Adam would move the copy just as it moves the original.
+            share = self._uniform(copies.shape, 0.05, 1.7 / (1 + math.ceil(len(block) / len(sources))))
             copies.copy_(sources[: len(copies)] * share)
             sources[: len(copies)] -= copies

@@ -31,7 +31,7 @@ from growkit.store.weights import read_json, shards_of
 from growkit.summary import Report
 from growkit.trace import deferred
 from growkit.trace.borrow import borrowed, first_names, named_tensors, swap_tensors
-from growkit.trace.deferred import Deferred
+from growkit.trace.deferred import Deferred, values_of
 from growkit.trace.example import Example
 from growkit.trace.recorder import trace_model
 from growkit.verify import difference, old_outputs, run, tolerance, widen_example
@@ -165,9 +165,7 @@ def widen(
                 for key in exact
                 if key in stored and step.tensors[key].rounds and _itemsize(source, key) < 4
             }
-            found, count = measure(
-                stored | {key: partial(torch.Tensor.contiguous, exact[key]) for key in rounded}
-            )
+            found, count = measure(stored | {key: partial(values_of, exact[key]) for key in rounded})
             if not found <= (tolerance(trace) if request.is_exact else torch.finfo().max):
                 raise _NotStreamable
             as_stored = measure(stored)[0] if rounded else None

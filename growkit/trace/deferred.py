@@ -74,6 +74,11 @@ class Deferred(torch.Tensor):
             return func(*args, **kwargs)
 
 
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """For use in a `make`, which runs where a deferred tensor no longer loads by itself."""
+    return tensor.load() if isinstance(tensor, Deferred) else tensor.detach()
+
+
 def _loaded(arguments: Any) -> Any:
     return fx.node.map_aggregate(arguments, lambda item: item.load() if isinstance(item, Deferred) else item)
 
