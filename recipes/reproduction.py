@@ -3,17 +3,22 @@
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from growkit.recipes.config import INCIDENTAL
 from growkit.recipes.errors import DivergedError
 from growkit.recipes.experiments import Experiment, Settings
+from growkit.recipes.results import Result, read_file
 from growkit.recipes.run_folder import RunFolder, write_text
 from growkit.recipes.runs import execute
 from growkit.recipes.settings import resolve
 from growkit.recipes.trainer import Progress
 
+# A method's trials: the settings of each, and its AAC on the validation split unless it diverged.
+Tuning = list[dict[str, Any]]
 # No reported run has this seed, so tuning sees other permutations too.
 _TUNING_SEED = 100
 
@@ -28,6 +33,22 @@ def _rounded(value: Any) -> Any:
     if isinstance(value, list):
         return [_rounded(item) for item in value]
     return round(value, 4) if isinstance(value, float) else value
+
+
+def _settings(experiment: Experiment, label: str, seed: int, tuning: Tuning) -> Settings:
+    best = max(tuning, key=lambda trial: trial["aac"] or 0)["settings"] if tuning else {}
+    return {**experiment.protocol, **best, **experiment.rows[label], "name": label, "seed": seed}
+
+
+def is_current(experiment: Experiment, result: Result) -> bool:
+    """Whether a stored result comes from the settings and trials that the experiment has now."""
+    config, tuning = result["config"], result.get("tuning", [])
+    if config["name"] not in experiment.rows or config["seed"] not in experiment.seeds:
+        return False
+    if [trial["settings"] for trial in tuning] != experiment.trials.get(config["method"], []):
+        return False
+    wanted = asdict(resolve(_settings(experiment, config["name"], config["seed"], tuning)))
+    return all(config[key] == value for key, value in wanted.items() if key not in INCIDENTAL)
 
 
 @dataclass
@@ -59,30 +80,34 @@ class Reproduction:
             self.announce(f"{path.relative_to(self.out)}: {outcome}")
         return result
 
-    def _tune(self, experiment: Experiment, row: Settings) -> tuple[Settings, list[dict[str, Any]]]:
+    def _tune(self, experiment: Experiment, method: str) -> Tuning:
         """A baseline is tuned without growth, and SparseGrow with that of its first row."""
-        method = row["method"]
-        tried: list[dict[str, Any]] = []
-        first = next(other for other in experiment.rows.values() if other["method"] == method)
+        tried: Tuning = []
+        first = next(row for row in experiment.rows.values() if row["method"] == method)
         base = {**experiment.protocol, **(first if method == "sparsegrow" else {"method": method})}
         for trial in experiment.trials.get(method, ()):
             name = _slug("-".join([method, *(f"{key}{value}" for key, value in trial.items())]))
             settings = {**base, **trial, "validate": True, "seed": _TUNING_SEED}
             result = self._run(settings, self.out / experiment.key / "tuning" / name)
-            tried.append({"settings": trial, "aac": result and result["aac"]})
-        return max(tried, key=lambda trial: trial["aac"] or 0)["settings"] if tried else {}, tried
+            tried.append({"settings": trial, "aac": result and _rounded(result["aac"])})
+        return tried
 
     def run(self, experiment: Experiment) -> None:
-        """The result file is written again after each row, so a stopped reproduction has what it finished."""
-        lines = []
-        for label, row in experiment.rows.items():
-            best, tried = self._tune(experiment, row)
-            for seed in experiment.seeds:
-                settings = {**experiment.protocol, **best, **row, "name": label, "seed": seed}
-                if result := self._run(settings, self.out / experiment.key / f"{_slug(label)}-seed{seed}"):
-                    # Where the data lay says nothing about the result.
-                    result = {**result, "config": {**result["config"], "data_dir": None}, "tuning": tried}
-                    lines.append(json.dumps(_rounded(result), separators=(",", ":")))
-            target = self.out / "results" / f"{experiment.key}.jsonl"
-            if not target.exists() or len(lines) >= len(target.read_bytes().splitlines()):
-                write_text(target, "".join(f"{line}\n" for line in lines))
+        """The result file is written after each run, and is all that a later call needs to go on."""
+        file = self.out / "results" / f"{experiment.key}.jsonl"
+        stored = [run for run in read_file(file) if is_current(experiment, run)] if file.exists() else []
+        done = {(run["config"]["name"], run["config"]["seed"]): run for run in stored}
+        tunings = {run["config"]["method"]: run["tuning"] for run in stored}
+        wanted = list(product(experiment.rows, experiment.seeds))
+        for label, seed in wanted:
+            if (label, seed) in done:
+                continue
+            if (method := experiment.rows[label]["method"]) not in tunings:
+                tunings[method] = self._tune(experiment, method)
+            settings = _settings(experiment, label, seed, tunings[method])
+            if result := self._run(settings, self.out / experiment.key / f"{_slug(label)}-seed{seed}"):
+                # Where the data lay says nothing about the result.
+                config = {**result["config"], "data_dir": None}
+                done[label, seed] = {**_rounded(result), "config": config, "tuning": tunings[method]}
+                lines = (json.dumps(done[key], separators=(",", ":")) for key in wanted if key in done)
+                write_text(file, "".join(f"{line}\n" for line in lines))

@@ -51,6 +51,7 @@ that has another model or less data, compare the order of the rows with the pape
   They start at random, as in the paper, unless marked exact. ODInit is the warm-up after growth.
 - SparseGrow has a target density here in place of α. SparseGrow-routed picks one sparse network for each
   image, so it is not the paper's whole-model inference; "Router alone" classifies by its statistics only.
+  Where two tasks share a class, an image of it may rightly go to either.
 
 ## Claims
 
