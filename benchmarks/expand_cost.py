@@ -60,6 +60,10 @@ def python(code: str, folder: Path) -> list[str]:
     return done.stdout.splitlines()
 
 
+def compared(times: dict[str, float]) -> str:
+    return f"{times['expand']:.1f} s against {times['plain']:.1f} s: {times['expand'] / times['plain']:.2f}"
+
+
 def resnet(folder: Path) -> None:
     from torchvision.models import resnet50
 
@@ -68,9 +72,7 @@ def resnet(folder: Path) -> None:
     times = best_times(
         {"plain": lambda: python(PLAIN_RESNET, folder), "expand": lambda: python(expand, folder)}, 5
     )
-    print(
-        f"ResNet-50: {times['expand']:.1f} s against {times['plain']:.1f} s: {times['expand'] / times['plain']:.2f}"
-    )
+    print("ResNet-50:", compared(times))
 
 
 def write_llama(
@@ -125,17 +127,13 @@ def shards(folder: Path) -> None:
     print(
         f"Peak above the imports: {int(printed[-1]) / 1e9:.2f} GB: {int(printed[-1]) / max(sizes):.2f} shards"
     )
-    print(
-        f"Time: {times['expand']:.1f} s against {times['plain']:.1f} s: {times['expand'] / times['plain']:.2f}"
-    )
+    print("Time:", compared(times))
 
 
 def in_place(folder: Path) -> None:
     for dtype in ("float32", "bfloat16"):
         grown, peak = map(int, python(PEAK.format(IN_PLACE.format(dtype)), folder))
-        print(
-            f"In place, {dtype}: peak {peak / 1e9:.2f} GB for a grown model of {grown / 1e9:.2f} GB: {peak / grown:.2f}"
-        )
+        print(f"{dtype}: peak {peak / 1e9:.2f} GB, grown model {grown / 1e9:.2f} GB: {peak / grown:.2f}")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ def classifier(name: str, folder: Path) -> None:
     same = int((a.argmax(1) == b.argmax(1)).sum())
     say(
         name,
-        f"the same class for {same} of {len(a)} inputs; logits within {(a - b).abs().max() / a.abs().max():.0e}",
+        f"same class for {same} of {len(a)} inputs; logits within {(a - b).abs().max() / a.abs().max():.0e}",
     )
 
 

@@ -16,7 +16,7 @@ MODELS = dict(
 
 def small_input(model: Any) -> torch.Tensor:
     channels, *sides = model.pretrained_cfg["input_size"]
-    for side in (128, 126):
+    for side in (128, 126, 144):
         with suppress(Exception), torch.no_grad():
             model(inputs := torch.randn(2, channels, side, side))
             return inputs

@@ -54,7 +54,7 @@ class ChannelGraph:
 
     @cached_property
     def graph(self) -> "nx.Graph[Any]":
-        """One connected component for each group: its name, joined to a (tensor, axis, group) node per member."""
+        """A connected component a group: its name, joined to a (tensor, axis, group) node per member."""
         graph: nx.Graph[Any] = nx.Graph()
         for group in self.groups:
             graph.add_node(group.name, width=group.width, step=group.step, held=group.held)

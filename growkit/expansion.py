@@ -135,7 +135,7 @@ def report(model: nn.Module) -> Report:
 def carry(
     model: nn.Module, tensors: Mapping[str, torch.Tensor], fill: float | str = 0
 ) -> dict[str, torch.Tensor]:
-    """Take tensors shaped like the parameters (an EMA copy, a Fisher diagonal, masks) through the last growth.
+    """Take tensors shaped like the parameters (an EMA copy, a Fisher diagonal) through the last growth.
 
     Args:
         model: The grown model.

@@ -54,7 +54,7 @@ def draw(graph: ChannelGraph, title: str, path: Path) -> None:
     }
     handles = [Line2D([], [], color=edge, marker="o", mfc=face, linestyle="") for edge, face in keys.values()]
     axes.legend(handles, keys, loc="upper left", bbox_to_anchor=(1, 1), fontsize=7, frameon=False)
-    sides = (1.5 + 0.55 * len(lane_ends), 1 + _INCHES_A_ROW * len(rows))
-    figure.set_size_inches(*(min(side, _LARGEST_SIDE) for side in sides))
+    width, height = 1.5 + 0.55 * len(lane_ends), 1 + _INCHES_A_ROW * len(rows)
+    figure.set_size_inches(min(width, _LARGEST_SIDE), min(height, _LARGEST_SIDE))
     with atomic(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=120, bbox_inches="tight")

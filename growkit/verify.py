@@ -60,7 +60,8 @@ class _NoDropout(TorchFunctionMode):
 @contextmanager
 def _full_precision() -> Iterator[None]:
     """CUDA convolutions default to TF32, whose error would pass for a fault."""
-    backends = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    backends: list[Any] = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
     before = [backend.fp32_precision for backend in backends] if torch.cuda.is_initialized() else []
     try:
         for backend in backends if before else ():

@@ -16,7 +16,7 @@ from torch import nn
 from growkit.apply.tensors import seeded
 from growkit.plan.steps import AddLayers
 
-_CONVOLUTIONS = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
+_CONVOLUTIONS: dict[int, Any] = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
 
 
 def _add_twin(name: str, layer: nn.Module, args: Any, kwargs: Any, output: torch.Tensor) -> torch.Tensor:

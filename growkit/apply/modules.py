@@ -34,7 +34,7 @@ def settle_deferred(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> di
     """Make and swap in one deferred tensor at a time, so that each old one is freed; return the others."""
     for name, tensor in tensors.items():
         if isinstance(tensor, Deferred):
-            swap_tensors(model, {name: tensor.take()})
+            swap_tensors(model, {name: tensor.load_last()})
     return {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Deferred)}
 
 

@@ -37,7 +37,7 @@ class Call:
         self.where = place(self.name, self.module)
         self.args: Any
         self.kwargs: Any
-        self.args, self.kwargs = fx.node.map_arg((node.args, node.kwargs), coupling.values.__getitem__)  # type: ignore[misc]
+        self.args, self.kwargs = fx.node.map_arg((node.args, node.kwargs), coupling.values.__getitem__)  # type: ignore[arg-type]
         self.results: list[fx.Node] = node.meta.get("results", [node])
         self._claimed: set[int] = set()
 
@@ -223,7 +223,7 @@ class Call:
             return
         leaf.role = Role.DENSE
         for axis, layout in enumerate(weight.axes):
-            # Views keep a leaf's own layout objects, so identity tells its axes apart even when they are tied.
+            # Views keep a leaf's own layout objects, so identity tells apart even its tied axes.
             own = next((i for i, candidate in enumerate(leaf.axes) if candidate is layout), None)
             if own is None and weight.ndim == len(leaf.axes) and leaf.axes[axis].size == layout.size:
                 own = axis
@@ -242,7 +242,8 @@ class Call:
         if bias is not None:
             self.broadcast(weight.axes[:-1], bias.axes)
         sums = [(inner, [Port(x, x.ndim - 1), Port(weight, weight.ndim - 1)])]
-        return self.contract([*x.axes[:-1], *weight.axes[:-1]], [x, weight], sums, bias and Port(bias, 0))
+        axes = [*x.axes[:-1], *weight.axes[:-1]]
+        return self.contract(axes, [x, weight], sums, Port(bias, 0) if bias else None)
 
     def hold_everything(self, why: Hold) -> list[Value]:
         operands = values_in((self.args, self.kwargs))

@@ -57,7 +57,7 @@ def declared_sizes(modules: list[tuple[str, nn.Module]], coupling: Coupling) -> 
             declared[join(path, f"{whole}_channels")] = axes[0]
             groups = Attribute(join(path, "groups"))
             declared[join(path, f"{grouped}_channels")] = Arithmetic(operator.mul, axes[1], groups)  # type: ignore[arg-type]
-        for attribute, names, axis in _shown_by(type(module)):
+        for attribute, names, axis in _shown_by(type(module)):  # type: ignore[arg-type]
             if (axes := axes_of(path, module, names)) and axis < len(axes):
                 declared[join(path, attribute)] = axes[axis]
     return declared

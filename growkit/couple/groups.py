@@ -38,8 +38,9 @@ def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
     system = SizeSystem(coupling, {dim for axis in stored for dim in dims(axis)})
     # First the holds that no choice avoids, so that the choice falls on a factor that can grow.
     system.solve()
-    for axis in (*stored, *(axis for value in (*coupling.inputs, *coupling.outputs) for axis in value.axes)):
-        _choose_factor(axis)
+    interface = (axis for value in (*coupling.inputs, *coupling.outputs) for axis in value.axes)
+    for layout in (*stored, *interface):
+        _choose_factor(layout)
     system.solve()
     groups = _written_groups(coupling)
     for leaf in coupling.leaves.values():

@@ -65,7 +65,7 @@ def resolve(layout: Layout) -> Layout:
         return layout
     while root.bound is not None:
         root = root.bound
-    layout.bound = root  # type: ignore[misc]
+    layout.bound = root
     return root
 
 

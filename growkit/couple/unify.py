@@ -47,8 +47,10 @@ def unify(a: Layout, b: Layout, clash: Hold, depth: int = 0) -> None:
         _bind(a, b, clash)
     elif isinstance(b, Dim):
         _bind(b, a, clash)
-    elif isinstance(a, Concat) or isinstance(b, Concat):
-        _unify_segments(*((a, b) if isinstance(a, Concat) else (b, a)), clash, depth + 1)
+    elif isinstance(a, Concat):
+        _unify_segments(a, b, clash, depth + 1)
+    elif isinstance(b, Concat):
+        _unify_segments(b, a, clash, depth + 1)
     else:
         _unify_factors(a, b, clash, depth + 1)
 

@@ -74,7 +74,7 @@ class Flow:
     summed: Sequence[tuple[Value, int, Layout]] = ()
 
     def operands(self) -> list[Value]:
-        found = {}
+        found: dict[Any, Any] = {}
         for term in (*self.terms, self.gates):
             for factor in term:
                 if type(factor) is Value:

@@ -44,9 +44,10 @@ def changed_attributes(
 def _descriptive(
     coupling: Coupling, groups: Sequence[ChannelGroup], growth: Mapping[Any, int]
 ) -> dict[str, int]:
-    """An unread attribute with a telling name follows if all sizes of its value in its module change alike."""
+    """An unread attribute with a telling name follows if its module's sizes of that value change alike."""
     expressions = Expressions(coupling)
-    conditions = [side for c in (*coupling.equations, *coupling.guards) for side in (c.left, c.right)]
+    conditions = [side for equation in coupling.equations for side in (equation.left, equation.right)]
+    conditions += [side for guard in coupling.guards for side in (guard.left, guard.right)]
     read = {
         variable.path for variable in expressions.variables(*conditions) if isinstance(variable, Attribute)
     }
@@ -68,7 +69,7 @@ def _descriptive(
         # A module's own `dim` is often an axis, never as large as a width worth following.
         if (
             path not in read
-            and len(sizes := table.get((module, value), ())) == 1
+            and len(sizes := table.get((module, value), set())) == 1
             and (name != "dim" or value > 4)
         ):
             (found[path],) = sizes

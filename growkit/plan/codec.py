@@ -4,7 +4,7 @@ from typing import Any
 
 from growkit.plan.steps import AddLayers, AxisGrowth, Fill, Run, Step, TensorGrowth, Widen
 
-_DEFAULTS = {"std": 0.0, "scaled_by": None, "factor": 1.0, "offset": 0.0}
+_DEFAULTS: dict[str, Any] = {"std": 0.0, "scaled_by": None, "factor": 1.0, "offset": 0.0}
 
 
 def encode_step(step: Step) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Work back from "the new channels here must be zero" (or the mean, or copies) to the fills that do it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from growkit.couple.layout import Dim, Layout, contains, factors
@@ -116,10 +117,12 @@ class Demands:
                 isinstance(factor, int | float) and factor == 0 for factor in term
             )
         options.sort(key=lambda option: _reluctance(option[1][0].value))
+
+        def zero(factor: Factor, ports: Sequence[Any], free: bool) -> bool:
+            return all(self._zero_factor(factor, one, dim, free) for one in ports)
+
         return any(
-            self.attempt(
-                lambda f=factor, p=ports, free=free: all(self._zero_factor(f, one, dim, free) for one in p)
-            )  # type: ignore[misc]
+            self.attempt(partial(zero, factor, ports, free))
             for free in dict.fromkeys((True, for_free))
             for factor, ports in options
         )

@@ -128,13 +128,14 @@ class Planner:
                 (group.width + count * step * rate * group.unit) % multiple == 0 for group, rate in groups
             ):
                 return count * step
+        first = groups[0][0]
         raise RequestError(
-            f"{groups[0][0].name} is {groups[0][0].width} wide and grows in steps of {self.step_of(groups[0][0])}, "
+            f"{first.name} is {first.width} wide and grows in steps of {self.step_of(first)}, "
             f"so it can't become a multiple of {multiple}; skip it or choose another multiple"
         )
 
     def settle(self, part: Collection[Dim] | None = None, *, may_copy: bool = True) -> Fills:
-        """Fix the amounts, holding what turns out to have no exact growth. `part` limits the roots that grow."""
+        """Fix the amounts, holding what has no exact growth. `part` limits the roots that grow."""
         while True:
             self.sizes.solve()
             amounts = {root: n for root, n in self._amounts().items() if part is None or root in part}

@@ -57,7 +57,8 @@ class Request:
             raise RequestError("say how much to grow: channels, ratio, outputs or inputs")
         if self.strategy != "widen" and (has_amount or self.init not in ("preserve", "random")):
             raise RequestError(
-                f"{self.strategy} growth adds whole layers: it takes no amount, and its init is preserve or random"
+                f"{self.strategy} growth adds whole layers: it takes no amount, "
+                "and its init is preserve or random"
             )
 
     @property

@@ -105,8 +105,8 @@ def transformers_class(name: str) -> Any:
     found = getattr(transformers, name, None) if name.isidentifier() else None
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise CheckpointError(
-            f"transformers has no model class {name[:100]!r}, and growkit runs no code from a model's folder; "
-            "load it yourself and use growkit.expand, or pass --model module:factory"
+            f"transformers has no model class {name[:100]!r}, and growkit runs no code from a model's "
+            "folder; load it yourself and use growkit.expand, or pass --model module:factory"
         )
     return found
 
@@ -153,14 +153,14 @@ def suggest_architecture(model: nn.Module) -> Architecture | None:
 def with_classes(model: nn.Module, num_classes: int, seed: int = 0) -> nn.Module:
     """A copy of a classifier that has not been grown yet, with a new head for this many classes."""
     history = history_of(model)
-    architecture = history and history.architecture
+    architecture = history.architecture if history else None
     if history is None or architecture is None or history.steps:
         raise RequestError("only an ungrown torchvision, timm or transformers classifier can take a new head")
     options = {**architecture.options, "num_classes": num_classes}
     if architecture.library == "transformers":
-        config = copy.deepcopy(model.config)
-        config.num_labels = num_classes  # type: ignore[union-attr,assignment]
-        options = {"config": config.to_dict()}  # type: ignore[union-attr,operator]
+        config: Any = copy.deepcopy(model.config)
+        config.num_labels = num_classes
+        options = {"config": config.to_dict()}
     architecture = replace(architecture, options=options)
     fresh = build(architecture, seed=seed)
     old, new = named_tensors(model), named_tensors(fresh)

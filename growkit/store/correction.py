@@ -35,8 +35,8 @@ def replanned(model: nn.Module, history: History, stored: int) -> tuple[Step, ..
                 _, planned = first_plan(model, trace, request, [])
             if any(planned.tensors.get(key) != step.tensors.get(key) for key in model.state_dict()):
                 raise CheckpointError(
-                    f"the file was grown as {history.architecture}, and {type(model).__name__} would have grown "
-                    "differently; grow the original file again with --model"
+                    f"the file was grown as {history.architecture}, and {type(model).__name__} would have "
+                    "grown differently; grow the original file again with --model"
                 )
             step = planned
         replay(model, [step], stored)

@@ -41,7 +41,7 @@ def expand_source(
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
     path = locate(name)
-    if model is None and (sharded := streaming.open_sharded(path, dtype and getattr(torch, dtype))):
+    if model is None and (sharded := streaming.open_sharded(path, getattr(torch, dtype) if dtype else None)):
         target = output or _beside(name, is_folder=True)
         if not dry_run:
             _check_output(target, path, force)

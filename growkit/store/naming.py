@@ -88,7 +88,8 @@ def inferred(tensors: Tensors, path: Path) -> Architecture:
     labels = [f"{match.library}:{match.name}" for match in found]
     if len({match.plan for match in found}) > 1:
         raise CheckpointError(
-            f"{path} fits several models that would grow differently; choose one with --model: {', '.join(labels)}"
+            f"{path} fits several models that would grow differently; choose one with --model: "
+            + ", ".join(labels)
         )
     return Architecture(
         found[0].library, found[0].name, found[0].options, inferred=True, alternatives=labels[1:]

@@ -101,7 +101,7 @@ def describe(model: Any, history: History) -> Architecture | None:
         for path, (old, _) in step.attributes.items() if isinstance(step, Widen) else ():
             if path.startswith("config."):
                 attributes.write(holder, path, old)
-    options = {"config": without_code(json.loads(holder.config.to_json_string(use_diff=False)))}  # type: ignore[operator]
+    options = {"config": without_code(json.loads(holder.config.to_json_string(use_diff=False)))}
     if model.can_generate():
         options["generation_config"] = json.loads(model.generation_config.to_json_string())
     return Architecture("transformers", type(model).__name__, options)

@@ -48,7 +48,7 @@ def check_target(path: Path) -> None:
 
 
 def write(model: nn.Module, path: Path, companions: Path | None = None) -> bool:
-    """Say whether stock transformers loads the result. `companions` is a folder with a tokenizer to pass on."""
+    """Say if stock transformers loads the result. `companions` is a folder with a tokenizer to copy."""
     check_target(path)
     # A routed model is a network with its routes beside it.
     parts: Any = getattr(type(model), "checkpoint_parts", lambda plain: (plain, {}, {}))

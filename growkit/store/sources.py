@@ -88,7 +88,7 @@ def open_source(
     input_shapes: Sequence[Sequence[int]] = (),
     fallback: str | None = None,
 ) -> Source:
-    """The first to name the architecture: `model`, growkit's metadata, config.json, `fallback`, the shapes."""
+    """The architecture comes from `model`, growkit's metadata, config.json, `fallback`, the shapes."""
     path = locate(source)
     weights = read_weights(path)
     record = metadata.decode(weights, path)

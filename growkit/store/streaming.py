@@ -62,7 +62,7 @@ def _read(shard: Path, key: str) -> torch.Tensor:
 def _skeleton(kind: Any, config: Any, values: Mapping[str, Callable[[], torch.Tensor]]) -> Any:
     """The model of a config, with parameters that `values` makes when they are needed."""
 
-    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with (
@@ -128,10 +128,11 @@ def _source(shard: Path, key: str, dtype: torch.dtype | None) -> torch.Tensor:
 def widen(
     source: Sharded, request: Request, shapes: Sequence[Sequence[int]], target: Path | None
 ) -> Report | None:
-    """Write the grown folder, unless `target` is None, and verify it as rebuilt from its config and shards."""
+    """Write the grown folder, unless `target` is None, and verify it as rebuilt from its own files."""
     if request.strategy != "widen" or not request.native:
         return None
-    model, example, notes = source.model, example_for(source.model, shapes), []
+    model, example = source.model, example_for(source.model, shapes)
+    notes: list[str] = []
     trace = trace_model(model, example)
     planner, step = first_plan(model, trace, request, notes)
     if planner.eps_fields is None or trace.train_modules:

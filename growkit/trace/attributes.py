@@ -95,7 +95,7 @@ def numbers(model: nn.Module) -> dict[str, Any]:
 
 
 def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
-    """The numbers by path. With `label`, sizes and eps values are replaced by numbers that know their path."""
+    """The numbers by path. With `label`, sizes and eps values become numbers that know their path."""
     numbers: dict[str, Any] = {}
 
     def noted(path: str, number: Any) -> Any:

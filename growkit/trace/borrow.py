@@ -69,7 +69,7 @@ def swap_tensors(model: nn.Module, replacements: Mapping[str, torch.Tensor]) -> 
         for registry in (module._parameters, module._buffers):
             for name, tensor in list(registry.items()):
                 if id(tensor) in by_id:
-                    registry[name] = by_id[id(tensor)]
+                    registry[name] = by_id[id(tensor)]  # type: ignore[assignment]
         if isinstance(module, nn.RNNBase):
             module._init_flat_weights()
 

@@ -23,7 +23,7 @@ _DESCRIBING = frozenset(
 
 
 class Deferred(torch.Tensor):
-    """It has a shape, a dtype and a device, and calls `make` for its values, which may be of another dtype."""
+    """It has a shape, dtype and device, and calls `make` for its values, which may be of another dtype."""
 
     make: Callable[[], torch.Tensor]
 
@@ -38,7 +38,7 @@ class Deferred(torch.Tensor):
     def load(self) -> torch.Tensor:
         return self.make().to(self.dtype)
 
-    def take(self) -> torch.Tensor:
+    def load_last(self) -> torch.Tensor:
         """The values, for the last time: whatever they were made from can then be freed."""
         values = self.load()
         del self.make

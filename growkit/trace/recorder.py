@@ -125,7 +125,7 @@ class _Recorder(TorchFunctionMode):
                 numbers.append(item)
             return self._node(item) if isinstance(item, torch.Tensor) else item
 
-        args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), to_node)  # type: ignore[misc]
+        args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), to_node)
         node = self._add("call_function", func, name.rpartition(".")[2], args, kwargs)
         node.meta.update(operation=name, ordinal=self.calls[name], numbers=numbers)
         if isinstance(result, torch.Tensor):
@@ -228,7 +228,7 @@ class _Recorder(TorchFunctionMode):
                 cls.forward = forward
 
 
-def _autograd_functions(base: type) -> Iterator[Any]:
+def _autograd_functions(base: Any) -> Iterator[Any]:
     for cls in base.__subclasses__():
         if "forward" in vars(cls) and cls is not CheckpointFunction:
             yield cls

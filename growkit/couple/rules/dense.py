@@ -51,7 +51,8 @@ def _convolve(
         call.unify(out, bias.axes[0])
     spatial = call.positions([*x.axes[channel + 1 :], *weight.axes[2:]], call.shape[channel + 1 :])
     sums = [(summed, [Port(x, channel), Port(weight, read)])]
-    result = call.contract([*x.axes[:channel], out, *spatial], [x, weight], sums, bias and Port(bias, 0))
+    axes = [*x.axes[:channel], out, *spatial]
+    result = call.contract(axes, [x, weight], sums, Port(bias, 0) if bias else None)
     if transposed and weight.leaf and not weight.leaf.written_axes:
         weight.leaf.written_axes.add(0)
         weight.leaf.fan_in = math.prod(weight.shape) // out.size

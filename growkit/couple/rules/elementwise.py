@@ -91,7 +91,7 @@ def multiply(call: Call) -> Value:
 def divide(call: Call) -> Value:
     top, bottom = call.arg(0, "input"), call.arg(1, "other")
     if call.kwargs.get("rounding_mode"):
-        return any_function(call)
+        return _function_of_input(call, keeps_zero=False)
     if call.name == "rdiv":
         top, bottom = bottom, top
     give_role(bottom, Role.SCALE)

@@ -56,7 +56,8 @@ def _indexed(call: Call, x: Value, index: Any, rank: int | None) -> list[Layout]
         raise Unsupported
     at = next((place for place, item in enumerate(items) if item is Ellipsis), len(items))
     items[at : at + 1] = [slice(None)] * (x.ndim - sum(map(_span, items)))
-    source, axes, gathered = iter(x.axes), [], []
+    axes: list[Layout] = []
+    source, gathered = iter(x.axes), []
     for item in items:
         if item is None:
             axes.append(fixed(1))

@@ -1,6 +1,7 @@
 """Operations that combine the entries of an axis without a weight."""
 
 import math
+from collections.abc import Sequence
 
 from growkit.couple.call import Call, Unsupported
 from growkit.couple.holds import Cause
@@ -72,7 +73,7 @@ def spread(call: Call) -> list[Value]:
 
 
 @rule("max min amax amin")
-def extreme(call: Call) -> Value | list[Value]:
+def extreme(call: Call) -> Value | Sequence[Value]:
     x = call.input
     if isinstance(call.arg(1, "other"), Value):
         return elementwise.any_function(call)
