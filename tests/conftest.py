@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
+
+# A shell's background job ignores Ctrl-C, and the commands that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick",
