@@ -1,6 +1,8 @@
 """What a SparseGrow step on a later task costs, in dense steps of the same model and optimizer.
 
 python benchmarks/sparse_step.py [mlp] [resnet18]
+
+It counts CPU time on one thread, so that other work on the machine matters little.
 """
 
 import statistics
@@ -48,13 +50,14 @@ def stepper(name: str, settings: dict[str, Any] | None) -> Callable[[], None]:
 
 
 def seconds(step: Callable[[], None], count: int) -> float:
-    began = time.perf_counter()
+    began = time.process_time()
     for _ in range(count):
         step()
-    return (time.perf_counter() - began) / count
+    return (time.process_time() - began) / count
 
 
 def main() -> None:
+    torch.set_num_threads(1)
     for name in sys.argv[1:] or MODELS:
         *_, count, rounds = MODELS[name]
         dense = stepper(name, None)

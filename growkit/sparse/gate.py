@@ -5,6 +5,7 @@ from torch import nn
 
 from growkit.apply.tensors import carry_tensor
 from growkit.plan.steps import TensorGrowth
+from growkit.sparse import fused
 from growkit.sparse.bits import bits, pack, unpack
 
 State = dict[str, torch.Tensor]
@@ -52,7 +53,9 @@ class Gate:
 
     def _gate_gradient(self, parameter: torch.Tensor) -> None:
         gradient = parameter.grad
-        if self.preserved_count and gradient is not None and not gradient.is_sparse:
+        if not self.preserved_count or gradient is None or gradient.is_sparse:
+            return
+        if not fused.run("gate", [gradient, self.preserved], []):
             bits(gradient).bitwise_and_(self._free_bits)
 
     def restore(self) -> None:

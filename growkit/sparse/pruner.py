@@ -1,10 +1,12 @@
 """One weight under sparse training: its thresholds, their gradient, and the mask that they make."""
 
+import numpy as np
 import torch
 from torch import nn
 
 from growkit.apply.tensors import carry_tensor
 from growkit.plan.steps import TensorGrowth
+from growkit.sparse import fused
 from growkit.sparse.bits import bits, pack
 from growkit.sparse.gate import Gate, State, along
 
@@ -53,6 +55,9 @@ class Pruner(Gate):
         self.young: torch.Tensor | None = None
         self.young_threshold = torch.zeros_like(self.threshold)
         self._scratch = torch.empty_like(parameter)
+        self._unit_counts = torch.zeros_like(self.threshold, dtype=torch.int32)
+        # Whichever of those two the last `restore` left the kept entries in.
+        self._kept = self._unit_counts
         super().__init__(parameter)
 
     def hold(self, preserved: torch.Tensor) -> None:
@@ -74,18 +79,27 @@ class Pruner(Gate):
             threshold = torch.where(self.young, self.young_threshold, threshold)
         return threshold.to(self.parameter.dtype)
 
+    def _fuse(self, kernel: str, entries: list[torch.Tensor | None], out: torch.Tensor) -> bool:
+        by_unit = [self.threshold, out]
+        return (
+            self.axis == 0 and self.young is None and fused.run(kernel, [self.parameter, *entries], by_unit)
+        )
+
     def read_gradient(self) -> None:
         """∂L/∂tᵢ = −Σⱼ ∂L/∂(W⊙M)ᵢⱼ · Wᵢⱼ · H(|Wᵢⱼ| − tᵢ). Preserved entries have no gradient by now."""
         if self.parameter.grad is None:
             self.loss_gradient.zero_()
             return
-        latent = self.latent()
-        slope = step_slope(torch.abs(latent, out=self._scratch).sub_(self._bar()))
-        if self.young is not None:
-            slope.masked_fill_(self.young, 0)
-        total = slope.mul_(latent).mul_(self.parameter.grad).sum(self._other_axes, keepdim=True)
+        assert self.shadow is not None
+        if not self._fuse("threshold_gradient", [self.shadow, self.parameter.grad], self.loss_gradient):
+            latent = self.latent()
+            slope = step_slope(torch.abs(latent, out=self._scratch).sub_(self._bar()))
+            if self.young is not None:
+                slope.masked_fill_(self.young, 0)
+            terms = slope.mul_(latent).mul_(self.parameter.grad)
+            self.loss_gradient.copy_(terms.sum(self._other_axes, keepdim=True))
         # A gradient scaler lets overflowed gradients reach a fused optimizer, which then skips the step.
-        self.loss_gradient.copy_(total.neg_().nan_to_num_(0, 0, 0))
+        self.loss_gradient.neg_().nan_to_num_(0, 0, 0)
 
     def step_threshold(self, alpha: float, rate: float | torch.Tensor, momentum: float) -> None:
         """Plain SGD. In Adam the thresholds would lose α, which it normalises away."""
@@ -100,20 +114,24 @@ class Pruner(Gate):
         threshold.sub_(self.velocity * rate).clamp_(min=0)
 
     def restore(self) -> None:
-        """Mask the free entries and put back the preserved ones, in three passes."""
+        """Mask the free entries and put back the preserved ones."""
         if not self.stepped:
             super().restore()
+            return
+        if self._fuse("mask", [self.shadow, self._frozen_bits, self.preserved], self._unit_counts):
+            self._kept = self._unit_counts
             return
         weight = bits(self.parameter)
         source = weight if self.shadow is None else bits(self.shadow.add_(self.parameter.detach()))
         kept = torch.bitwise_and(source, self._magnitude_bits, out=bits(self._scratch)).gt_(bits(self._bar()))
         torch.addcmul(self._frozen_bits, source, kept, out=weight)
+        self._kept = kept
         if self.shadow is not None:
             source.addcmul_(source, kept, value=-1).bitwise_and_(self._free_bits)
 
     def reset_if_empty(self) -> None:
         """After `restore`: a layer that keeps 1% of its free weights or less starts its thresholds again."""
-        is_alive = bits(self._scratch).sum(dtype=torch.int32) > self.free_count // 100
+        is_alive = self._kept.sum(dtype=torch.int32) > self.free_count // 100
         for tensor in (self.threshold.detach(), self.velocity, self.young_threshold):
             tensor.mul_(is_alive)
 
@@ -196,4 +214,9 @@ class Pruner(Gate):
 def cutoff(magnitudes: torch.Tensor, count: int) -> torch.Tensor:
     """The value that at most `count` of the magnitudes exceed."""
     flat = magnitudes.flatten()
-    return flat.kthvalue(len(flat) - count).values if count < len(flat) else flat.new_zeros(())
+    if (rank := len(flat) - count) < 1:
+        return flat.new_zeros(())
+    if flat.is_cpu and flat.dtype == torch.float32:
+        # numpy's selection is vectorised, and torch's is not.
+        return torch.tensor(np.partition(flat.numpy(), rank - 1)[rank - 1])
+    return flat.kthvalue(rank).values
