@@ -248,3 +248,10 @@ def test_a_wrong_rule_is_caught_by_verification():
         growkit.expand(
             nn.Sequential(nn.Linear(3, 5), Reversal(), nn.Linear(5, 2)), torch.randn(8, 3), 2, strict=True
         )
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 30])
+def test_rows_with_a_single_input_do_not_become_equal(scale):
+    model = nn.Sequential(nn.Linear(1, 4), nn.Sigmoid(), nn.Linear(4, 1))
+    rows = growkit.expand(model, scale * (1 + torch.rand(16, 1)), 24)[0].weight[4:].flatten()
+    assert rows.sort().values.diff().min() > 1e-6 * rows.abs().max()

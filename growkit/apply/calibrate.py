@@ -60,7 +60,7 @@ class _Calibrator(TorchFunctionMode):
                     _add_margin(func, args, kwargs or {}, axis, outputs, vectors)
                 result.movedim(axis, 0)[rows] = 0
                 old_rms = _rms(result) * (result.shape[axis] / (result.shape[axis] - len(rows))) ** 0.5
-                largest = 1 if saturates else old_rms.clamp(min=1)
+                largest = _unequal(outputs) * (1 if saturates else old_rms.clamp(min=1))
                 _scale(outputs, vectors, (largest / _flat(outputs).square().mean(1).sqrt()).clamp(max=1))
                 result.movedim(axis, 0)[rows] = outputs
                 if isinstance(weight, Deferred):
@@ -72,6 +72,11 @@ class _Calibrator(TorchFunctionMode):
 
 def _rms(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.norm() / tensor.numel() ** 0.5
+
+
+def _unequal(outputs: torch.Tensor) -> torch.Tensor:
+    """A factor for each row's target: with a single input, rows brought to one size would be equal."""
+    return torch.linspace(1, 0.8, len(outputs)).to(outputs)
 
 
 def _high(outputs: torch.Tensor) -> torch.Tensor:
@@ -114,7 +119,8 @@ def _add_margin(
     response = layer(x, direction, None, *args[3:], **options).movedim(axis, 0)
     # What a random row of this length typically gives.
     typical = direction.norm() * _rms(x)
-    share = ((_MARGIN * typical - _high(outputs)) / response.mean()).nan_to_num(0).clamp(0, 0.5)
+    lack = _MARGIN * typical / _unequal(outputs) - _high(outputs)
+    share = (lack / response.mean()).nan_to_num(0).clamp(0, 0.5)
     vectors += share.view(-1, *[1] * (vectors.ndim - 1)) * direction
     outputs += share.view(-1, *[1] * (outputs.ndim - 1)) * response
 
