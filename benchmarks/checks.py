@@ -90,9 +90,10 @@ def dead_channels(model: nn.Module, inputs: Any, train_modules: Sequence[str] = 
             # A layer that this loss doesn't train at all says nothing about growth.
             if not alive.any():
                 continue
-            if count := _count_dead(axis, ~alive & _expected(axis, alive), growths):
+            expected = _expected(axis, alive)
+            if count := _count_dead(axis, ~alive & expected, growths):
                 dead.append(f"{name} axis {axis.axis}: {count} of {len(new)} get no gradient")
-            elif _has_twins(weight, axis):
+            elif _has_twins(weight, axis, expected):
                 dead.append(f"{name} axis {axis.axis}: new channels stay equal to others")
     model.zero_grad()
     return dead
@@ -119,7 +120,7 @@ def _count_dead(axis: AxisGrowth, unreached: torch.Tensor, growths: set[tuple[in
     return count
 
 
-def _has_twins(weight: nn.Parameter, axis: AxisGrowth) -> bool:
+def _has_twins(weight: nn.Parameter, axis: AxisGrowth, expected: torch.Tensor) -> bool:
     """Whether a new channel has the values of another in its run, and is about to move the same way."""
     gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
     rows = [tensor.detach().movedim(axis.axis, 0).flatten(1) for tensor in (weight, gradient)]
@@ -130,6 +131,6 @@ def _has_twins(weight: nn.Parameter, axis: AxisGrowth) -> bool:
             _, kinds, counts = marks[end - run.span : end + run.added].unique(
                 dim=0, return_inverse=True, return_counts=True
             )
-            if (counts[kinds[run.span :]] > 1).any():
+            if ((counts[kinds[run.span :]] > 1) & expected[end : end + run.added]).any():
                 return True
     return False
