@@ -32,7 +32,8 @@ def install(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor]) -
 
 def settle_deferred(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Make and swap in one deferred tensor at a time, so that each old one is freed; return the others."""
-    for name, tensor in tensors.items():
+    # The largest need the most room while they are made, so they go before the model has grown.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].numel()):
         if isinstance(tensor, Deferred):
             swap_tensors(model, {name: tensor.load_last()})
     return {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, Deferred)}

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from growkit.plan.steps import AxisGrowth, Fill, Run, TensorGrowth, Widen
-from growkit.trace.deferred import Deferred, values_of
+from growkit.trace.deferred import Deferred, narrowest, values_of
 
 
 def seeded(*key: object) -> torch.Generator:
@@ -32,22 +32,24 @@ def _blocks(
     return blocks
 
 
-def carry_tensor(old: torch.Tensor, growth: TensorGrowth, fill: float = 0) -> torch.Tensor:
+def carry_tensor(
+    old: torch.Tensor, growth: TensorGrowth, fill: float = 0, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """The old entries in their new places, and `fill` everywhere else."""
-    new = _placed(old, growth)
+    new = _placed(old, growth, dtype or old.dtype)
     for axis in growth.axes:
         for run, _, start in axis.placed():
             new.narrow(axis.axis, start + run.kept, run.added).fill_(fill)
     return new
 
 
-def _placed(old: torch.Tensor, growth: TensorGrowth) -> torch.Tensor:
+def _placed(old: torch.Tensor, growth: TensorGrowth, dtype: torch.dtype) -> torch.Tensor:
     layout = torch.contiguous_format
     for candidate, rank in ((torch.channels_last, 4), (torch.channels_last_3d, 5)):
         if old.ndim == rank and not old.is_contiguous() and old.is_contiguous(memory_format=candidate):
             layout = candidate
     shape = growth.new_shape(tuple(old.shape))
-    new = torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
+    new = torch.empty(shape, dtype=dtype, device=old.device, memory_format=layout)
     for source, target in _blocks(growth, old.detach(), new):
         target.copy_(source)
     return new
@@ -80,11 +82,16 @@ def grow_tensors(tensors: Mapping[str, torch.Tensor], step: Widen) -> dict[str, 
 def grow_tensor(
     name: str, tensors: Mapping[str, torch.Tensor], growth: TensorGrowth, step: Widen
 ) -> torch.Tensor:
-    old = growth.rescaled(values_of(tensors[name]))
+    source = tensors[name]
+    # 16-bit values go straight into the grown tensor, with no float32 copy between.
+    if isinstance(source, Deferred) and growth.factor == 1:
+        old = narrowest(source)
+    else:
+        old = growth.rescaled(values_of(source))
     scale = None
     if growth.scaled_by:
         scale = step.tensors[growth.scaled_by].rescaled(values_of(tensors[growth.scaled_by])).flatten()
-    new = carry_tensor(old, growth)
+    new = carry_tensor(old, growth, dtype=source.dtype)
     # The shape is part of the seed, or a second growth would repeat the rows of the first.
     filler = _Filler(old, new, growth.std, scale, seeded(step.seed, name, tuple(old.shape)))
     for axis in growth.axes:
@@ -126,11 +133,11 @@ class _Filler:
             case Fill.RANDOM:
                 block.copy_(self._normal(block.shape) * self.std)
             case Fill.NOISE:
-                block.copy_(self._normal(block.shape) * (self.old.std(correction=0) or 0.02))
+                block.copy_(self._normal(block.shape) * (self.old.to(self.new).std(correction=0) or 0.02))
             case Fill.POSITIVE:
                 block.copy_(self._uniform(block.shape, 0.1, 0.5))
             case Fill.TYPICAL:
-                block.fill_(_typical(self.old))
+                block.fill_(_typical(self.old.to(self.new)))
             case Fill.MEAN:
                 block.copy_(self._mean(whole, axis))
             case Fill.COPY:

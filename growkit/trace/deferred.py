@@ -69,7 +69,7 @@ class Deferred(torch.Tensor):
                 (x, _, *rest), kwargs = _loaded(((args[0], None, *args[2:]), kwargs))
                 if name == "linear":
                     return _linear(x, args[1], *rest, **kwargs)
-                return func(x, _narrowest(args[1]), *rest, **kwargs).to(args[1].dtype)
+                return func(x, narrowest(args[1]), *rest, **kwargs).to(args[1].dtype)
             args, kwargs = _loaded((args, kwargs))
             return func(*args, **kwargs)
 
@@ -87,10 +87,10 @@ def _cast(tensor: Deferred, dtype: torch.dtype) -> Deferred:
     if dtype == tensor.dtype:
         return tensor
     # Going up from a dtype that rounded the values must not bring the lost digits back.
-    return Deferred.of(tensor.shape, dtype, tensor.device, lambda: _narrowest(tensor))
+    return Deferred.of(tensor.shape, dtype, tensor.device, lambda: narrowest(tensor))
 
 
-def _narrowest(tensor: Deferred) -> torch.Tensor:
+def narrowest(tensor: Deferred) -> torch.Tensor:
     values = tensor.make()
     return (
         values if torch.promote_types(values.dtype, tensor.dtype) == tensor.dtype else values.to(tensor.dtype)
@@ -100,7 +100,7 @@ def _narrowest(tensor: Deferred) -> torch.Tensor:
 def _linear(x: torch.Tensor, weight: Deferred, bias: torch.Tensor | None = None) -> torch.Tensor:
     if not x.numel():
         return x.new_zeros(*x.shape[:-1], len(weight))
-    values = _narrowest(weight)
+    values = narrowest(weight)
     if values.dtype == weight.dtype:
         return nn.functional.linear(x, values, bias)
     blocks = values.split(max(1, _BLOCK // values.shape[1]))
