@@ -33,26 +33,25 @@ def _blocks(
 
 
 def carry_tensor(
-    old: torch.Tensor, growth: TensorGrowth, fill: float = 0, dtype: torch.dtype | None = None
+    old: torch.Tensor, growth: TensorGrowth, fill: float = 0, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The old entries in their new places, and `fill` everywhere else."""
-    new = _placed(old, growth, dtype or old.dtype)
+    new = _empty(old, growth, old.dtype) if out is None else out
+    for source, target in _blocks(growth, old.detach(), new):
+        target.copy_(source)
     for axis in growth.axes:
         for run, _, start in axis.placed():
             new.narrow(axis.axis, start + run.kept, run.added).fill_(fill)
     return new
 
 
-def _placed(old: torch.Tensor, growth: TensorGrowth, dtype: torch.dtype) -> torch.Tensor:
+def _empty(old: torch.Tensor, growth: TensorGrowth, dtype: torch.dtype) -> torch.Tensor:
     layout = torch.contiguous_format
     for candidate, rank in ((torch.channels_last, 4), (torch.channels_last_3d, 5)):
         if old.ndim == rank and not old.is_contiguous() and old.is_contiguous(memory_format=candidate):
             layout = candidate
     shape = growth.new_shape(tuple(old.shape))
-    new = torch.empty(shape, dtype=dtype, device=old.device, memory_format=layout)
-    for source, target in _blocks(growth, old.detach(), new):
-        target.copy_(source)
-    return new
+    return torch.empty(shape, dtype=dtype, device=old.device, memory_format=layout)
 
 
 def old_part(new: torch.Tensor, growth: TensorGrowth) -> torch.Tensor:
@@ -80,7 +79,11 @@ def grow_tensors(tensors: Mapping[str, torch.Tensor], step: Widen) -> dict[str, 
 
 @torch.no_grad()
 def grow_tensor(
-    name: str, tensors: Mapping[str, torch.Tensor], growth: TensorGrowth, step: Widen
+    name: str,
+    tensors: Mapping[str, torch.Tensor],
+    growth: TensorGrowth,
+    step: Widen,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     source = tensors[name]
     # 16-bit values go straight into the grown tensor, with no float32 copy between.
@@ -91,7 +94,7 @@ def grow_tensor(
     scale = None
     if growth.scaled_by:
         scale = step.tensors[growth.scaled_by].rescaled(values_of(tensors[growth.scaled_by])).flatten()
-    new = carry_tensor(old, growth, dtype=source.dtype)
+    new = carry_tensor(old, growth, out=_empty(old, growth, source.dtype) if out is None else out)
     # The shape is part of the seed, or a second growth would repeat the rows of the first.
     filler = _Filler(old, new, growth.std, scale, seeded(step.seed, name, tuple(old.shape)))
     for axis in growth.axes:

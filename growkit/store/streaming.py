@@ -23,7 +23,7 @@ from growkit.apply.tensors import grow_tensor, grow_tensors
 from growkit.errors import CheckpointError, GrowkitError, RequestError
 from growkit.growth import changes, count_parameters, first_plan
 from growkit.plan.request import Request
-from growkit.plan.steps import Widen
+from growkit.plan.steps import TensorGrowth, Widen
 from growkit.store import pretrained
 from growkit.store.examples import example_for
 from growkit.store.files import atomic
@@ -164,7 +164,7 @@ def widen(
             rounded = {
                 key
                 for key in exact
-                if key in stored and step.tensors[key].rounds and _itemsize(source, key) < 4
+                if key in stored and step.tensors[key].rounds and _dtype(source, key).itemsize < 4
             }
             found, count = measure(stored | {key: partial(values_of, exact[key]) for key in rounded})
             if not found <= (tolerance(trace) if request.is_exact else torch.finfo().max):
@@ -179,31 +179,36 @@ def widen(
     )
 
 
-def _itemsize(source: Sharded, key: str) -> int:
-    return (source.dtype or _read(source.places[key], key).dtype).itemsize
+def _dtype(source: Sharded, key: str) -> torch.dtype:
+    return source.dtype or _read(source.places[key], key).dtype
 
 
-def _grown(source: Sharded, step: Widen, key: str) -> torch.Tensor:
+def _grown(source: Sharded, step: Widen, key: str, out: torch.Tensor | None = None) -> torch.Tensor:
     old = _source(source.places[key], key, source.dtype)
     if (growth := step.tensors.get(key)) is None:
         return old
     scales = {growth.scaled_by: named_tensors(source.model)[growth.scaled_by]} if growth.scaled_by else {}
-    return grow_tensor(key, {key: old.float() if growth.rounds else old, **scales}, growth, step).to(
-        old.dtype
-    )
+    if growth.rounds:
+        return grow_tensor(key, {key: old.float(), **scales}, growth, step).to(old.dtype)
+    return grow_tensor(key, {key: old, **scales}, growth, step, out)
 
 
-def _shard_sizes(source: Sharded, step: Widen) -> dict[Path, int]:
-    sizes, tensors = dict.fromkeys(source.places.values(), 0), named_tensors(source.model)
+def _outline(source: Sharded, step: Widen) -> dict[Path, dict[str, torch.Tensor]]:
+    """For each new shard, its tensors without their memory."""
+    shards: dict[Path, dict[str, torch.Tensor]] = {}
+    tensors = named_tensors(source.model)
     for key, shard in source.places.items():
-        shape = tuple(tensors[key].shape)
-        entries = torch.Size(step.tensors[key].new_shape(shape) if key in step.tensors else shape).numel()
-        sizes[shard] += entries * _itemsize(source, key)
-    return sizes
+        shape = step.tensors.get(key, TensorGrowth()).new_shape(tuple(tensors[key].shape))
+        shards.setdefault(shard, {})[key] = torch.empty(shape, dtype=_dtype(source, key), device="meta")
+    return shards
+
+
+def _size(shard: Mapping[str, torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in shard.values())
 
 
 def _check_room(source: Sharded, step: Widen, target: Path | None) -> None:
-    sizes = _shard_sizes(source, step).values()
+    sizes = [_size(shard) for shard in _outline(source, step).values()]
     if 2 * max(sizes) > (free := psutil.virtual_memory().available):
         raise RequestError(
             f"the growth would take {2 * max(sizes) / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free"
@@ -220,13 +225,22 @@ def _check_room(source: Sharded, step: Widen, target: Path | None) -> None:
 
 def _write(source: Sharded, step: Widen, config: Any, folder: Path) -> dict[str, Callable[[], torch.Tensor]]:
     folder.mkdir()
-    sizes = _shard_sizes(source, step)
-    for shard in sizes:
-        keys = [key for key, place in source.places.items() if place == shard]
-        save_file({key: _grown(source, step, key) for key in keys}, folder / shard.name, {"format": "pt"})
+    shards = _outline(source, step)
+    sizes = [_size(outline) for outline in shards.values()]
+    # Fresh memory takes longer to get from the system than to fill, so all shards use the same.
+    memory = torch.empty(max(sizes), dtype=torch.uint8)
+    for (shard, outline), size in zip(shards.items(), sizes, strict=True):
+        # With the widest dtypes first, every tensor is aligned.
+        keys = sorted(outline, key=lambda key: -outline[key].itemsize)
+        parts = memory[:size].split([outline[key].nbytes for key in keys])
+        grown = {
+            key: _grown(source, step, key, part.view(outline[key].dtype).view(outline[key].shape))
+            for key, part in zip(keys, parts, strict=True)
+        }
+        save_file(grown, folder / shard.name, {"format": "pt"})
     places = {key: shard.name for key, shard in source.places.items()}
     (folder / INDEX).write_text(
-        json.dumps({"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}, indent=2)
+        json.dumps({"metadata": {"total_size": sum(sizes)}, "weight_map": places}, indent=2)
     )
     config.dtype = source.dtype or config.dtype
     config.save_pretrained(folder)
