@@ -144,9 +144,13 @@ def test_models_with_the_same_shapes_and_other_plans_are_refused(tmp_path):
     assert "LayerNorm" in repr(growkit.load(tmp_path / "model.safetensors", "test_efficientnet_ln"))
 
 
-def test_a_timm_folder_names_its_model(tmp_path):
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_timm_folder_names_its_model(is_flat, tmp_path):
     model = randomise(timm.create_model("resnetblur18", num_classes=4), X)
     timm.models._hub.save_for_hf(model, str(tmp_path), safe_serialization=True)
+    if is_flat:
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config.pop("pretrained_cfg") | config))
     assert output_difference(model, growkit.load(tmp_path), X) == 0
 
 

@@ -62,9 +62,14 @@ def named(name: str, tensors: Tensors) -> Architecture:
     return Architecture(library, name, next(filter(None, found), {}))
 
 
+def is_timm_config(settings: dict[str, Any]) -> bool:
+    """Older versions of timm wrote the entries of `pretrained_cfg` at the top."""
+    return "architecture" in settings and ("pretrained_cfg" in settings or "first_conv" in settings)
+
+
 def from_timm_config(settings: dict[str, Any], tensors: Tensors) -> Architecture:
     try:
-        tag = settings.get("pretrained_cfg", {}).get("tag")
+        tag = settings.get("pretrained_cfg", settings).get("tag")
         name = settings["architecture"]
         if tag and f"{name}.{tag}" in optional("timm").list_pretrained():
             name = f"{name}.{tag}"

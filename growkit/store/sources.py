@@ -100,7 +100,7 @@ def open_source(
     if "model_type" in settings:
         pretrained, notes = read_pretrained(settings, without_wrappers(tensors), path.parent)
         return Source(pretrained, path, input_shapes, weights.notes + notes, is_partial=bool(notes))
-    if model is None and record is None and "pretrained_cfg" not in settings:
+    if model is None and record is None and not naming.is_timm_config(settings):
         model = fallback
     record = record or metadata.Record(History())
     if isinstance(model, str) and naming.is_factory(model):
@@ -148,7 +148,7 @@ def _architecture(
             f"{path} holds a {record.class_name[:100]}, which growkit can't build by name; build it at its "
             "original size and pass it as model=, or as --model module:factory"
         )
-    if "architecture" in settings and "pretrained_cfg" in settings:
+    if naming.is_timm_config(settings):
         return naming.from_timm_config(settings, tensors)
     return naming.inferred(tensors, path)
 
