@@ -235,3 +235,17 @@ def test_transposed_convolutions(rank, groups):
 def test_bare_parameters(product):
     model = Net(product, a=nn.Parameter(torch.randn(3, 5)), b=nn.Parameter(torch.randn(2, 5)))
     assert check_growth(model, torch.randn(8, 3)).a.shape == (3, 8)
+
+
+def test_new_rows_fire_on_an_input_that_was_copied_into_a_padded_batch():
+    def forward(m, x):
+        padded = x.new_zeros(1, 3, 12, 12)
+        padded[..., :8, :8].copy_(x)
+        return m.head(m.squeeze(m.stem(padded).relu().mean((2, 3))).relu())
+
+    model = Net(forward, stem=conv(3, 8), squeeze=nn.Linear(8, 6), head=nn.Linear(6, 5))
+    x, fired = images(batch=1), []
+    grown = growkit.expand(model, x, 16)
+    grown.squeeze.register_forward_hook(lambda module, args, output: fired.append(output[0, 6:] > 0))
+    grown(x)
+    assert fired[0].tolist() == [True] * 16

@@ -84,3 +84,6 @@ def _apply_rule(coupling: Coupling, node: fx.Node) -> None:
     call.pin_unclaimed()
     for result, value in zip(call.results, values, strict=True):
         _keep(coupling, result, value)
+    # A tensor that is filled from the input through a view of it is no constant any more.
+    if "writes_into" in node.meta and not (base := coupling.values[node.meta["writes_into"]]).leaf:
+        base.static &= values[0].static

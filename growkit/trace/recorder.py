@@ -125,10 +125,13 @@ class _Recorder(TorchFunctionMode):
                 numbers.append(item)
             return self._node(item) if isinstance(item, torch.Tensor) else item
 
+        is_in_place = bool(args) and result is args[0]
         args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), to_node)
         node = self._add("call_function", func, name.rpartition(".")[2], args, kwargs)
         node.meta.update(operation=name, ordinal=self.calls[name], numbers=numbers)
         if isinstance(result, torch.Tensor):
+            if is_in_place and (base := self.nodes.get(id(result._base))) and base[0]() is result._base:
+                node.meta["writes_into"] = base[1]
             self._bind(result, node)
             return
         node.meta["results"] = []
