@@ -39,7 +39,7 @@ def held(row: Row) -> str:
         if cause != "structure":
             counts[cause] += count
             reason = reason.removeprefix("its size is tied to a width that is held: ")
-            reasons.setdefault(cause, re.sub(r" in (the top module|[\w.]+)(?=[ ,]|$)", "", reason))
+            reasons.setdefault(cause, re.sub(r" in (?!a )(the top module|[\w.]+)(?=[ ,]|$)", "", reason))
     return REMARKS.get(row["status"], "") + "; ".join(
         f"{count} `{cause}`: {reasons[cause]}" for cause, count in counts.most_common()
     )
