@@ -20,7 +20,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
 from growkit.errors import TraceError, first_line
 from growkit.trace import attributes
@@ -233,7 +232,8 @@ class _Recorder(TorchFunctionMode):
 
 def _autograd_functions(base: Any) -> Iterator[Any]:
     for cls in base.__subclasses__():
-        if "forward" in vars(cls) and cls is not CheckpointFunction:
+        # Activation checkpointing only calls the model's own code again.
+        if "forward" in vars(cls) and cls.__module__ != "torch.utils.checkpoint":
             yield cls
         yield from _autograd_functions(cls)
 
