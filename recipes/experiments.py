@@ -197,7 +197,7 @@ def _cpu() -> list[Experiment]:
         ),
         _tuned(
             "table4-cifar",
-            "Table 4, CIFAR-10, MLP",
+            "Table 4, CIFAR-10 subset, MLP",
             {"scenario": "class-cifar10", **mlp, "width": 128, "train_size": 3000},
             _with_expansion(3, 1),
             0.3,

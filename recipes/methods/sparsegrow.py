@@ -10,10 +10,12 @@ from torch import nn
 
 from growkit.sparse.gate import State
 from growkit.sparse.sparsegrow import SparseGrow
+from growkit.sparse.statistics import tracking_norms
 from growkit.summary import Report
 
 # The density is reached after this share of a task; the rest of it tunes what is left.
 _RAMP_SHARE = 0.6
+_LARGEST_GRADIENT = 1.0
 
 
 class SparseGrowMethod(Method):
@@ -22,6 +24,7 @@ class SparseGrowMethod(Method):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.sparse = self.make_sparse()
+        self.has_norms = bool(tracking_norms(self.model))
         if self.config.preserve:
             self.sparse.preserve(self.config.preserve, skip=head_of(self.model))
 
@@ -44,6 +47,11 @@ class SparseGrowMethod(Method):
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         loss = super().loss(network, x, y)
         return loss + self.sparse.penalty() if self.sparse.alpha else loss
+
+    def before_step(self) -> None:
+        # With frozen statistics BatchNorm no longer tames a step, and a new task's first ones diverge.
+        if self.has_norms and self.sparse.freezes_statistics and self.sparse.tasks:
+            nn.utils.clip_grad_norm_(self.model.parameters(), _LARGEST_GRADIENT)
 
     def after_replay(self) -> None:
         self.sparse.count_step()

@@ -195,3 +195,22 @@ def test_only_the_classes_in_the_loss_are_trained(small, head, moved):
     )
     changed = (seen["end"]["fc.weight"] != seen["task 2/2: train"]["fc.weight"]).any(1)
     assert changed.nonzero().flatten().tolist() == moved
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_clipped"),
+    [({"model": "resnet18"}, True), ({"model": "resnet18", "batchnorm": "batch"}, False), ({}, False)],
+)
+def test_gradients_are_clipped_once_batchnorm_is_frozen(small, settings, is_clipped):
+    method = trainer(small, **settings, method="sparsegrow", width=2).method
+
+    def norm():
+        for parameter in method.model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        method.before_step()
+        return float(nn.utils.get_total_norm([parameter.grad for parameter in method.model.parameters()]))
+
+    whole = norm()
+    method.end_task(list)
+    assert whole > 10
+    assert norm() == pytest.approx(1 if is_clipped else whole, rel=1e-4)
