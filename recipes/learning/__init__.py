@@ -1,0 +1,1 @@
+"""Teach a pretrained model classes from folders of photos, one lesson after another."""
