@@ -16,6 +16,15 @@ def head_of(model: nn.Module) -> str:
     return [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
 
 
+def takes_channels_last(model: nn.Module, device: torch.device) -> bool:
+    """Without AVX-512, torch corrupts memory in the backward pass of a thin, strided 1×1 convolution."""
+    return device.type != "cpu" or not any(
+        layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.weight.shape[1] < 8
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d)
+    )
+
+
 def build_network(config: Config, example: torch.Tensor, classes: int) -> nn.Module:
     """On the CPU, in float32, and with a history from which `growkit.load` can build it again."""
     if config.is_pretrained:

@@ -22,7 +22,7 @@ from growkit.recipes.machine import Machine
 from growkit.recipes.methods.base import Batches, Method, Setup
 from growkit.recipes.methods.table import METHOD_CLASSES
 from growkit.recipes.metrics import summarise
-from growkit.recipes.networks import build_network
+from growkit.recipes.networks import build_network, takes_channels_last
 from growkit.recipes.optimizers import load_optimizer_state, make_optimizer, optimizer_state
 from growkit.recipes.run_folder import VERSION
 from growkit.recipes.scenarios.tasks import Pixels, Scenario, Split
@@ -71,9 +71,11 @@ class Trainer:
     ) -> None:
         """Starts from `checkpoint` if that exists, and writes it after each epoch."""
         self.config, self.scenario, self.machine, self.checkpoint = config, scenario, machine, checkpoint
-        self.pixels = Pixels(config.pixels, machine.device, config.channels_last)
-        self.example = self.pixels(scenario.tasks[0].source.train.images[:2])
-        self.model = self._fresh_model()
+        images = scenario.tasks[0].source.train.images[:2]
+        model = build_network(config, Pixels(config.pixels)(images), len(scenario.classes))
+        channels_last = config.channels_last and takes_channels_last(model, machine.device)
+        self.pixels = Pixels(config.pixels, machine.device, channels_last)
+        self.example, self.model = self.pixels(images), self._placed(model)
         self.budget = config.max_parameters or _AUTO_BUDGET * self._size()
         self.modes = (
             sorted(("eval", "batch"), key=config.batchnorm.__ne__) if has_batchnorm(self.model) else ["eval"]

@@ -11,7 +11,7 @@ import torch
 from growkit.recipes.methods.base import Setup, logits
 from growkit.recipes.methods.generators import LATENT, encoder, generator
 from growkit.recipes.methods.teacher import Distilling
-from growkit.recipes.networks import head_of
+from growkit.recipes.networks import head_of, takes_channels_last
 from growkit.recipes.optimizers import load_optimizer_state, optimizer_state
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, l1_loss
@@ -37,7 +37,10 @@ class PreDFKD(Distilling):
             "memory": generator(shape, width),
             "encoder": encoder(shape, width),
         }
-        self.parts = nn.ModuleDict(parts).to(setup.example.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.parts = nn.ModuleDict(parts).to(setup.example.device)
+        # The generators' images carry their layout into the model.
+        if takes_channels_last(self.model, setup.example.device):
+            self.parts.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         vae = [*parts["memory"].parameters(), *parts["encoder"].parameters()]
         self.optimizers = [torch.optim.Adam(parts["novel"].parameters(), 0.02), torch.optim.Adam(vae, 5e-4)]
         self.step = 0

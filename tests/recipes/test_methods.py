@@ -214,3 +214,13 @@ def test_gradients_are_clipped_once_batchnorm_is_frozen(small, settings, is_clip
     method.end_task(list)
     assert whole > 10
     assert norm() == pytest.approx(1 if is_clipped else whole, rel=1e-4)
+
+
+@pytest.mark.parametrize(("width", "is_channels_last"), [(4, False), (8, True)])
+def test_thin_strided_convolutions_never_see_channels_last_on_a_cpu(small, width, is_channels_last):
+    tiny = {"tasks": 2, "epochs": 1, "train_size": 32, "test_size": 4}
+    subject = trainer(small, **tiny, method="pre-dfkd", model="resnet18", width=width, channels_last=True)
+    seen = set()
+    subject.model.layer2[0].shortcut.register_forward_pre_hook(lambda _, x: seen.add(x[0].stride(1) == 1))
+    subject.run()
+    assert seen == {is_channels_last}
