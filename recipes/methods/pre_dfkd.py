@@ -40,7 +40,7 @@ class PreDFKD(Distilling):
         self.parts = nn.ModuleDict(parts).to(setup.example.device)
         # The generators' images carry their layout into the model.
         if takes_channels_last(self.model, setup.example.device):
-            self.parts.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.parts.to(memory_format=torch.channels_last)
         vae = [*parts["memory"].parameters(), *parts["encoder"].parameters()]
         self.optimizers = [torch.optim.Adam(parts["novel"].parameters(), 0.02), torch.optim.Adam(vae, 5e-4)]
         self.step = 0

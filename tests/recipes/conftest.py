@@ -1,31 +1,15 @@
-import gzip
 import os
-import struct
 from pathlib import Path
 
 import pytest
-import torch
+from pin_continual import write_digits
 
 from growkit import recipes
 
 
-def write_idx(path, tensor):
-    header = struct.pack(f">{tensor.ndim + 1}I", 0x800 + tensor.ndim, *tensor.shape)
-    path.write_bytes(gzip.compress(header + tensor.to(torch.uint8).numpy().tobytes()))
-
-
 @pytest.fixture(scope="session")
 def digits(tmp_path_factory):
-    """Ten noisy 8×8 patterns, in MNIST's files."""
-    root, generator = tmp_path_factory.mktemp("digits"), torch.Generator().manual_seed(0)
-    (folder := root / "MNIST" / "raw").mkdir(parents=True)
-    patterns = (torch.rand(10, 8, 8, generator=generator) < 0.25) * 200
-    for part, count in (("train", 400), ("t10k", 100)):
-        labels = torch.arange(count) % 10
-        noise = torch.randint(56, (count, 8, 8), generator=generator)
-        write_idx(folder / f"{part}-images-idx3-ubyte.gz", patterns[labels] + noise)
-        write_idx(folder / f"{part}-labels-idx1-ubyte.gz", labels)
-    return root
+    return write_digits(tmp_path_factory.mktemp("digits"))
 
 
 @pytest.fixture(scope="session")

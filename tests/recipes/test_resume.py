@@ -1,22 +1,17 @@
 """A broken run ends as an unbroken one does, and two processes as one does."""
 
 import json
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from growkit.recipes.config import METHODS
-from growkit.recipes.run_folder import RunFolder
-from growkit.recipes.runs import execute, load_test_sets
+from growkit.recipes.runs import execute
 from growkit.recipes.settings import resolve
 from safetensors.torch import load_file
-
-import growkit
 
 HERE = Path(__file__).parent
 GROWING = {"growth": "widen", "warmup_epochs": 2, "grow_after": 2}
@@ -95,15 +90,3 @@ def test_two_processes_agree_with_each_other_and_with_one(small, run, tmp_path):
         assert shared["accuracy"] == alone["accuracy"]
         assert shared["params"] == alone["params"]
         torch.testing.assert_close(shared_weights, weights, rtol=0, atol=1e-4)
-
-
-def test_a_run_folder_of_format_1_still_resumes_and_its_model_still_loads(digits, tmp_path):
-    """files/run-v1 is a routed run that grew, with the checkpoint from the middle of its last task."""
-    folder = shutil.copytree(HERE / "files" / "run-v1", tmp_path / "run")
-    expected = json.loads((folder / "result.json").read_text())["accuracy"]
-    model = growkit.load(folder / "model.safetensors")
-    scores = [(model(x).argmax(1) == y).float().mean().item() for x, y in load_test_sets(folder, digits)]
-    assert scores == pytest.approx(expected[-1], abs=0.02)
-    (folder / "result.json").unlink()
-    config = replace(RunFolder(folder).stored()[0], data_dir=str(digits))
-    assert execute(config, folder, True)["accuracy"][-1] == pytest.approx(expected[-1], abs=0.05)
