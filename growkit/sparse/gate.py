@@ -1,4 +1,4 @@
-"""Hold chosen entries of one parameter still, whatever the optimizer does."""
+"""Freeze chosen entries of one parameter, whatever the optimizer does."""
 
 import torch
 from torch import nn
@@ -31,7 +31,7 @@ class Gate:
         self.untrained: torch.Tensor | None = None
         # Whether the parameter has had a gradient in this task.
         self.stepped = False
-        self.hold(self.no_entries() if preserved is None else preserved)
+        self.freeze(self.no_entries() if preserved is None else preserved)
         self._hook = None
         if parameter.requires_grad:
             self._hook = parameter.register_post_accumulate_grad_hook(self._gate_gradient)
@@ -39,7 +39,7 @@ class Gate:
     def no_entries(self) -> torch.Tensor:
         return torch.zeros_like(self.parameter, dtype=torch.bool)
 
-    def hold(self, preserved: torch.Tensor) -> None:
+    def freeze(self, preserved: torch.Tensor) -> None:
         """Freeze these entries, and only these, at the values that they have now."""
         # In the parameter's own memory format, or each pass over both would stride.
         self.preserved = self.no_entries().copy_(preserved)
@@ -58,6 +58,9 @@ class Gate:
         if not fused.run("gate", [gradient, self.preserved], []):
             bits(gradient).bitwise_and_(self._free_bits)
 
+    def preserve(self, entries: torch.Tensor) -> None:
+        self.freeze(self.preserved | entries)
+
     def restore(self) -> None:
         if not self.free_count:
             bits(self.parameter).copy_(self._frozen_bits)
@@ -72,7 +75,7 @@ class Gate:
 
     def inherit(self, old: "Gate", growth: TensorGrowth) -> None:
         """Take over from the gate of this parameter as it was before `growth`."""
-        self.hold(carry_tensor(old.preserved, growth))
+        self.freeze(carry_tensor(old.preserved, growth))
         self.untrained = carry_tensor(
             old.no_entries() if old.untrained is None else old.untrained, growth, True
         )
@@ -87,7 +90,7 @@ class Gate:
         return state if self.untrained is None else {**state, "untrained": pack(self.untrained)}
 
     def load(self, state: State) -> None:
-        self.hold(unpack(state["preserved"], self.parameter.shape))
+        self.freeze(unpack(state["preserved"], self.parameter.shape))
         self.stepped, self.untrained = bool(state["stepped"]), self._optional_mask(state, "untrained")
 
     def _optional_mask(self, state: State, key: str) -> torch.Tensor | None:

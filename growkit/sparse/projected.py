@@ -13,7 +13,7 @@ from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
 from growkit.growth import Growth
 from growkit.plan.steps import Fill, TensorGrowth, Widen
-from growkit.sparse.capacity import Shortage
+from growkit.sparse.growth import Shortage
 from growkit.sparse.gate import Gate, State, along
 from growkit.sparse.sparsegrow import SparseGrow, check_number
 from growkit.trace.borrow import borrowed
@@ -167,7 +167,7 @@ class ProjectedSparseGrow(SparseGrow):
                 projector.set_moments(moments if projector.moments is None else moments + projector.moments)
             elif projector.stepped:
                 # Its layer is never called, as in MultiheadAttention, so only its entries can be gated.
-                projector.hold(Gate.trained(projector) | projector.preserved)
+                projector.freeze(Gate.trained(projector) | projector.preserved)
         super().end_task()
 
     def protected(self) -> list[str]:

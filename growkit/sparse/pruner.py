@@ -25,8 +25,8 @@ def unit_axis(model: nn.Module, name: str, parameter: torch.Tensor) -> int | Non
     return int(getattr(module, "transposed", False) is True or type(module).__name__ == "Conv1D")
 
 
-def step_slope(x: torch.Tensor) -> torch.Tensor:
-    """The step function's stand-in derivative: 2 − 4|x| up to 0.4, then 0.4 up to 1. Overwrites x."""
+def surrogate_gradient(x: torch.Tensor) -> torch.Tensor:
+    """The mask's surrogate derivative: 2 − 4|x| up to 0.4, then 0.4 up to 1. Overwrites x."""
     # Capping |x| at 0.4 gives the plateau; sending |x| > 1 to 0.5 gives the zero.
     x.abs_()
     beyond = torch.gt(x, 1, out=torch.empty_like(x))
@@ -36,7 +36,7 @@ def step_slope(x: torch.Tensor) -> torch.Tensor:
 class Pruner(Gate):
     """The parameter always holds W⊙M, so the model needs no hook and no other forward pass.
 
-    With `remembers` (the learned reading) the masked entries live on in `shadow`, where they collect the
+    With `remembers` (learned thresholds) the masked entries live on in `shadow`, where they collect the
     gradient that is passed straight through; without it (ramp) they start again from zero at each step.
     """
 
@@ -52,16 +52,16 @@ class Pruner(Gate):
         self.shadow = torch.zeros_like(parameter) if remembers else None
         # Entries added in mid-task get a threshold of their own, which ramps up from zero. Under the
         # old one, the zeros of exact growth would never get far enough to survive.
-        self.young: torch.Tensor | None = None
-        self.young_threshold = torch.zeros_like(self.threshold)
+        self.added: torch.Tensor | None = None
+        self.added_threshold = torch.zeros_like(self.threshold)
         self._scratch = torch.empty_like(parameter)
         self._unit_counts = torch.zeros_like(self.threshold, dtype=torch.int32)
         # Whichever of those two the last `restore` left the kept entries in.
         self._kept = self._unit_counts
         super().__init__(parameter)
 
-    def hold(self, preserved: torch.Tensor) -> None:
-        super().hold(preserved)
+    def freeze(self, preserved: torch.Tensor) -> None:
+        super().freeze(preserved)
         self._magnitude_bits = self._free_bits & torch.iinfo(self._free_bits.dtype).max
 
     @property
@@ -75,17 +75,17 @@ class Pruner(Gate):
 
     def _bar(self) -> torch.Tensor:
         threshold = self.threshold.detach()
-        if self.young is not None:
-            threshold = torch.where(self.young, self.young_threshold, threshold)
+        if self.added is not None:
+            threshold = torch.where(self.added, self.added_threshold, threshold)
         return threshold.to(self.parameter.dtype)
 
     def _fuse(self, kernel: str, entries: list[torch.Tensor | None], out: torch.Tensor) -> bool:
         by_unit = [self.threshold, out]
         return (
-            self.axis == 0 and self.young is None and fused.run(kernel, [self.parameter, *entries], by_unit)
+            self.axis == 0 and self.added is None and fused.run(kernel, [self.parameter, *entries], by_unit)
         )
 
-    def read_gradient(self) -> None:
+    def read_gradient(self, loss_scale: torch.Tensor | None = None) -> None:
         """∂L/∂tᵢ = −Σⱼ ∂L/∂(W⊙M)ᵢⱼ · Wᵢⱼ · H(|Wᵢⱼ| − tᵢ). Preserved entries have no gradient by now."""
         if self.parameter.grad is None:
             self.loss_gradient.zero_()
@@ -93,25 +93,34 @@ class Pruner(Gate):
         assert self.shadow is not None
         if not self._fuse("threshold_gradient", [self.shadow, self.parameter.grad], self.loss_gradient):
             latent = self.latent()
-            slope = step_slope(torch.abs(latent, out=self._scratch).sub_(self._bar()))
-            if self.young is not None:
-                slope.masked_fill_(self.young, 0)
+            slope = surrogate_gradient(torch.abs(latent, out=self._scratch).sub_(self._bar()))
+            if self.added is not None:
+                slope.masked_fill_(self.added, 0)
             terms = slope.mul_(latent).mul_(self.parameter.grad)
             self.loss_gradient.copy_(terms.sum(self._other_axes, keepdim=True))
-        # A gradient scaler lets overflowed gradients reach a fused optimizer, which then skips the step.
+        if loss_scale is not None:
+            self.loss_gradient.div_(loss_scale.to(self.loss_gradient))
         self.loss_gradient.neg_().nan_to_num_(0, 0, 0)
 
-    def step_threshold(self, alpha: float, rate: float | torch.Tensor, momentum: float) -> None:
+    def update_threshold(
+        self, alpha: float, rate: float | torch.Tensor, momentum: float, skipped: torch.Tensor | None
+    ) -> None:
         """Plain SGD. In Adam the thresholds would lose α, which it normalises away."""
         threshold = self.threshold.detach()
+        before = [] if skipped is None else [(tensor, tensor.clone()) for tensor in self._moving()]
         self.velocity.mul_(momentum).add_(self.loss_gradient)
         # In closed form, so that neither a loss scale nor accumulation can change α.
         if self.threshold.grad is not None:
             self.velocity.sub_(threshold.neg().exp_(), alpha=alpha)
             self.threshold.grad = None
-            if self.young is not None:
-                self.young_threshold.add_(alpha * rate / (1 - momentum))
+            if self.added is not None:
+                self.added_threshold.add_(alpha * rate / (1 - momentum))
         threshold.sub_(self.velocity * rate).clamp_(min=0)
+        for tensor, old in before:
+            tensor.copy_(old.where(torch.as_tensor(skipped, device=old.device) > 0, tensor))
+
+    def _moving(self) -> tuple[torch.Tensor, ...]:
+        return self.threshold.detach(), self.velocity, self.added_threshold
 
     def restore(self) -> None:
         """Mask the free entries and put back the preserved ones."""
@@ -132,21 +141,21 @@ class Pruner(Gate):
     def reset_if_empty(self) -> None:
         """After `restore`: a layer that keeps 1% of its free weights or less starts its thresholds again."""
         is_alive = self._kept.sum(dtype=torch.int32) > self.free_count // 100
-        for tensor in (self.threshold.detach(), self.velocity, self.young_threshold):
+        for tensor in self._moving():
             tensor.mul_(is_alive)
 
     def budget(self, density: float) -> int:
         return max(1, round(density * self.first_size))
 
-    def aim(self, density: float, progress: float, young_progress: float) -> None:
+    def prune_to(self, density: float, progress: float, added_progress: float) -> None:
         """Set the thresholds that leave the share of weights due at this point of a cubic schedule."""
         magnitudes = self.latent().abs()
         bits(magnitudes).bitwise_and_(self._free_bits)
         free, pools = self.free_count, []
-        if self.young is not None:
-            young = magnitudes[self.young]
-            pools.append((self.young_threshold, young, len(young), young_progress))
-            magnitudes, free = magnitudes * ~self.young, free - len(young)
+        if self.added is not None:
+            added = magnitudes[self.added]
+            pools.append((self.added_threshold, added, len(added), added_progress))
+            magnitudes, free = magnitudes * ~self.added, free - len(added)
         pools.append((self.threshold.detach(), magnitudes, free, progress))
         # Never more than half of what is left, so that late tasks get less but not nothing.
         final = min(self.budget(density) / max(free, 1), 0.5 if self.preserved_count else 1)
@@ -157,11 +166,15 @@ class Pruner(Gate):
     def trained(self) -> torch.Tensor:
         return super().trained() & (self.parameter != 0)
 
-    def restart(self) -> None:
-        for tensor in (self.threshold.detach(), self.velocity, self.young_threshold, self.shadow):
+    def preserve(self, entries: torch.Tensor) -> None:
+        super().preserve(entries)
+        self._restart()
+
+    def _restart(self) -> None:
+        for tensor in (*self._moving(), self.shadow):
             if tensor is not None:
                 tensor.zero_()
-        self.young = None
+        self.added = None
 
     def draw(self, entries: torch.Tensor, generator: torch.Generator) -> None:
         """Give these entries random values, of the size that a fresh layer has."""
@@ -170,7 +183,7 @@ class Pruner(Gate):
         weight = self.parameter.detach()
         weight.copy_(torch.where(entries, noise.to(weight), weight))
 
-    def revive(self, generator: torch.Generator) -> None:
+    def redraw_dead_units(self, generator: torch.Generator) -> None:
         """A unit that was pruned whole gives no signal, so nothing could bring it back."""
         is_empty = ~(self.parameter != 0).any(self._other_axes, keepdim=True)
         taken = self.preserved if self.untrained is None else self.preserved | self.untrained
@@ -178,8 +191,8 @@ class Pruner(Gate):
 
     def _floats(self) -> dict[str, torch.Tensor]:
         tensors = {"threshold": self.threshold.detach(), "velocity": self.velocity}
-        if self.young is not None:
-            tensors["young_threshold"] = self.young_threshold
+        if self.added is not None:
+            tensors["young_threshold"] = self.added_threshold
         return tensors if self.shadow is None else {**tensors, "shadow": self.shadow}
 
     def state(self) -> State:
@@ -187,12 +200,12 @@ class Pruner(Gate):
         if self.shadow is not None and not self.shadow.any():
             del state["shadow"]
         state["first_size"] = torch.tensor(self.first_size)
-        return state if self.young is None else {**state, "young": pack(self.young)}
+        return state if self.added is None else {**state, "young": pack(self.added)}
 
     def load(self, state: State) -> None:
         super().load(state)
-        self.restart()
-        self.young = self._optional_mask(state, "young")
+        self._restart()
+        self.added = self._optional_mask(state, "young")
         for key, tensor in self._floats().items():
             if key != "shadow" or key in state:
                 tensor.copy_(state[key].view(tensor.shape))
@@ -208,7 +221,7 @@ class Pruner(Gate):
         if old.shadow is not None:
             self.shadow = carry_tensor(old.shadow, growth)
         if old.stepped:
-            self.young = carry_tensor(old.no_entries() if old.young is None else old.young, growth, True)
+            self.added = carry_tensor(old.no_entries() if old.added is None else old.added, growth, True)
 
 
 def cutoff(magnitudes: torch.Tensor, count: int) -> torch.Tensor:

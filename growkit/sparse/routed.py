@@ -90,7 +90,7 @@ class RoutedSparseGrow(SparseGrow):
                 "the router needs statistics: pass end_task batches of (inputs, class numbers)"
             )
         routes, task = self.routes, self.tasks
-        trained = self._groups()
+        trained = self._optimized()
         for name, pruner in self.pruners.items():
             if name not in trained or not pruner.parameter.requires_grad:
                 # A layer that the user keeps fixed belongs to every task.
@@ -121,7 +121,7 @@ class RoutedSparseGrow(SparseGrow):
             earlier = self.hidden.get(name, torch.zeros_like(weight))
             self.hidden[name] = torch.where(is_last | (owners == SHARED), weight, earlier)
             weight.masked_fill_(is_last, 0)
-            pruner.hold(pruner.preserved)
+            pruner.freeze(pruner.preserved)
 
     def _draw_free(self) -> None:
         """The next task starts from a fresh network in the free entries, or from the pretrained one."""

@@ -5,6 +5,7 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,27 +16,30 @@ from growkit.analysis import core_of
 from growkit.apply.modules import copy_with
 from growkit.apply.tensors import seeded
 from growkit.errors import RequestError
-from growkit.expansion import commit
-from growkit.growth import Growth, prepare
-from growkit.plan.request import Request, matching
-from growkit.plan.steps import Step, Widen
+from growkit.growth import Growth
+from growkit.plan.steps import Step
 from growkit.sparse import storage
-from growkit.sparse.capacity import Shortage, relieve
+from growkit.sparse.freezing import Freezer, thaw_statistics
 from growkit.sparse.gate import Gate, State
-from growkit.sparse.pruner import Pruner, cutoff, unit_axis
-from growkit.sparse.statistics import freeze_statistics, thaw_statistics
+from growkit.sparse.growth import Shortage, apply_growth, expand_full_layers, plan_growth, short_of_weights
+from growkit.sparse.pruner import Pruner, unit_axis
+from growkit.sparse.thresholds import Thresholds
 from growkit.summary import Report
 from growkit.trace.example import Example
 
 _PAPER_ALPHA = 1e-4
-# With a target density, the thresholds are set again after this many steps.
-_AIM_EVERY = 50
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise RequestError(f"{name} must be a number {bounds}; got {value!r}")
+
+
+def _of_part(path: str) -> Any:
+    """An attribute that lives in one of the parts."""
+    part, name = path.split(".")
+    return property(attrgetter(path), lambda self, value: setattr(getattr(self, part), name, value))
 
 
 class SparseGrow:
@@ -48,10 +52,19 @@ class SparseGrow:
         alpha: The weight of the penalty that raises the thresholds; 1e-4 unless `density` is given.
         density: Instead of `alpha`, the share of each layer's weights that a task keeps.
         ramp_steps: With `density`, the optimizer steps over which a task gets there.
-        reading: "ramp" overwrites pruned weights; "learned" only masks them, and the loss moves thresholds.
+        threshold_mode: "ramp" overwrites pruned weights; "learned" only masks them, and the loss moves
+            the thresholds. `reading` is another name for it.
         freeze_statistics: Once anything is preserved, BatchNorm uses and keeps its running statistics.
         seed: For growth, and for units that are drawn again.
     """
+
+    alpha: float = _of_part("_thresholds.alpha")
+    density: float | None = _of_part("_thresholds.density")
+    ramp_steps: int = _of_part("_thresholds.ramp_steps")
+    threshold_mode = reading = _of_part("_thresholds.mode")
+    gates: dict[str, Gate] = _of_part("_freezer.gates")
+    pruners: dict[str, Pruner] = _of_part("_freezer.pruners")
+    has_frozen_statistics: bool = _of_part("_freezer.has_frozen_statistics")
 
     def __init__(
         self,
@@ -61,32 +74,32 @@ class SparseGrow:
         *,
         density: float | None = None,
         ramp_steps: int = 500,
+        threshold_mode: str | None = None,
         reading: str = "ramp",
         freeze_statistics: bool = True,
         seed: int = 0,
     ) -> None:
         if alpha is not None and density is not None:
             raise RequestError("give alpha or density, not both")
-        if reading not in ("ramp", "learned"):
-            raise RequestError(f"unknown reading {reading!r}; choose from ramp, learned")
+        if (mode := threshold_mode or reading) not in ("ramp", "learned"):
+            raise RequestError(f"unknown threshold mode {mode!r}; choose from ramp, learned")
         if not isinstance(optimizer, Optimizer):
             raise RequestError(f"the optimizer must be a torch optimizer, not {type(optimizer).__name__}")
-        self.alpha = 0.0 if density is not None else _PAPER_ALPHA if alpha is None else alpha
-        check_number("alpha", self.alpha, 0)
+        alpha = 0.0 if density is not None else _PAPER_ALPHA if alpha is None else alpha
+        check_number("alpha", alpha, 0)
         check_number("ramp_steps", ramp_steps, 1)
         if density is not None:
             check_number("density", density, 1e-6, 1)
         self.model, self.optimizer, self.core = model, optimizer, core_of(model)
-        if not self._groups():
+        if not self._optimized():
             raise RequestError("the optimizer holds none of this model's parameters")
         if any(parameter.is_complex() for parameter in self.core.parameters()):
             raise RequestError("complex parameters have no magnitude order to prune by")
-        self.density, self.ramp_steps, self.reading = density, ramp_steps, reading
+        self._thresholds = Thresholds(alpha, density, ramp_steps, mode)
         self.freezes_statistics, self.seed = freeze_statistics, seed
         # Finished tasks, steps in this one, and the step at which the model last grew.
         self.tasks = self.steps = self.grown_at = 0
-        self.gates: dict[str, Gate] = {}
-        self.attach()
+        self._freezer = Freezer(self.core, self.make_gate)
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -115,8 +128,7 @@ class SparseGrow:
         """α·Σ exp(−t), to add to the loss. Zero with a target density."""
         if not self.alpha or not self.pruners:
             return next(self.core.parameters()).new_zeros(())
-        thresholds = torch.cat([pruner.threshold.flatten() for pruner in self.pruners.values()])
-        return thresholds.neg().exp().sum() * self.alpha
+        return self._thresholds.penalty(self.pruners.values())
 
     def preserve(self, density: float = 1.0, *, skip: str | Sequence[str] = ()) -> None:
         """Keep what a pretrained model knows: every weight, or the largest `density` of each layer's.
@@ -124,17 +136,8 @@ class SparseGrow:
         `skip` has glob patterns of layers that stay free, such as a new head.
         """
         check_number("density", density, 0, 1)
-        layers = {name: name.rpartition(".")[0] for name in self.gates}
-        skipped = matching([skip] if isinstance(skip, str) else skip, layers.values())
-        for name, gate in self.gates.items():
-            if layers[name] in skipped:
-                continue
-            kept = ~(gate.no_entries() if gate.untrained is None else gate.untrained)
-            if isinstance(gate, Pruner) and density < 1:
-                magnitudes = gate.parameter.detach().abs() * kept
-                large = magnitudes > cutoff(magnitudes, round(density * int(kept.sum())))
-                gate.parameter.detach().masked_fill_(kept & ~large & ~gate.preserved, 0)
-                kept = large
+        patterns = [skip] if isinstance(skip, str) else skip
+        for name, kept in self._freezer.prune_pretrained(density, patterns).items():
             self._preserve(name, kept)
         self._settle()
 
@@ -143,18 +146,9 @@ class SparseGrow:
 
         `batches` is for the routed and projected variants, which take statistics from it.
         """
-        if self.density is not None and self.steps:
-            if self.steps < self.ramp_steps:
-                warnings.warn(
-                    f"the task took {self.steps} steps and ramp_steps is {self.ramp_steps}, so its weights "
-                    "are cut to the density at once; lower ramp_steps",
-                    stacklevel=2,
-                )
-            for pruner in self.pruners.values():
-                pruner.aim(self.density, 1, float(pruner.untrained is None))
-                pruner.restore()
+        self._thresholds.finish(self.pruners.values(), self.steps)
         # A model that comes trained and ends its first task at once is kept as it is.
-        is_pretrained = not (self.tasks or self.steps or self._has_preserved())
+        is_pretrained = not (self.tasks or self.steps or self._freezer.protected())
         for name, gate in self.gates.items():
             gate.stepped |= is_pretrained
             self._preserve(name, gate.trained())
@@ -180,7 +174,7 @@ class SparseGrow:
         """
         if max_parameters is not None:
             check_number("max_parameters", max_parameters, 1)
-        return relieve(self, Example.of(example_inputs), max_parameters or math.inf)
+        return expand_full_layers(self, Example.of(example_inputs), max_parameters or math.inf)
 
     def export(self) -> nn.Module:
         """A plain copy of the model, which needs no growkit state and trains like any other."""
@@ -201,82 +195,39 @@ class SparseGrow:
         """Remove every hook. The model and the optimizer are then plain again, and nothing is frozen."""
         for hook in self._hooks:
             hook.remove()
-        for gate in self.gates.values():
-            gate.release()
-        thaw_statistics(self.core)
+        self._freezer.release()
 
-    # What follows is for the variants and the trainer.
+    # What follows connects the parts; the variants override some of it.
 
-    def _groups(self) -> dict[str, dict[str, Any]]:
-        """The optimizer's group for each parameter that it trains."""
-        groups = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
-        return {name: groups[id(p)] for name, p in self.core.named_parameters() if id(p) in groups}
+    def _optimized(self) -> set[str]:
+        known = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
+        return {name for name, p in self.core.named_parameters() if id(p) in known}
 
     def make_gate(self, name: str, parameter: nn.Parameter) -> Gate:
         axis = unit_axis(self.core, name, parameter)
-        return Gate(parameter) if axis is None else Pruner(parameter, axis, self.reading == "learned")
+        return Gate(parameter) if axis is None else Pruner(parameter, axis, self.threshold_mode == "learned")
 
     def attach(self, step: Step | None = None) -> None:
-        """Give each parameter a gate, carrying the old ones through `step`."""
-        old, self.gates = self.gates, {}
-        for name, parameter in self.core.named_parameters():
-            if step is not None and name in old and old[name].parameter is parameter:
-                self.gates[name] = old.pop(name)
-                continue
-            gate = self.gates[name] = self.make_gate(name, parameter)
-            if isinstance(step, Widen):
-                gate.inherit(old[name], step.tensors[name])
-            elif step is not None:
-                gate.untrained = ~gate.no_entries()
-        for gate in old.values():
-            gate.release()
-        self.pruners = {name: gate for name, gate in self.gates.items() if isinstance(gate, Pruner)}
-
-    def _has_preserved(self) -> bool:
-        return any(gate.preserved_count for gate in self.gates.values())
+        self._freezer.attach(step)
 
     def _preserve(self, name: str, entries: torch.Tensor) -> None:
-        gate = self.gates[name]
-        gate.hold(gate.preserved | entries)
-        if isinstance(gate, Pruner):
-            gate.restart()
+        self.gates[name].preserve(entries)
 
     def _settle(self) -> None:
-        if self.freezes_statistics and (self.tasks or self._has_preserved()):
-            freeze_statistics(self.core)
-        else:
-            thaw_statistics(self.core)
+        has_past = bool(self.tasks or self._freezer.protected())
+        self._freezer.freeze_statistics(self.freezes_statistics and has_past)
 
     def protected(self) -> list[str]:
-        return [name for name, gate in self.gates.items() if gate.preserved_count]
+        return self._freezer.protected()
 
     def plan(self, example: Example, channels: int | None, **options: Any) -> Growth:
-        if unknown := options.keys() - (Request.__dataclass_fields__.keys() - {"protect"}):
-            raise RequestError(f"expand has no option {', '.join(sorted(unknown))}")
-        request = Request(channels, protect=self.protected(), **{"seed": self.seed, **options})
-        return prepare(self.core, example, request)
+        return plan_growth(self, example, channels, {"seed": self.seed, **options})
 
     def grow(self, example: Example, growth: Growth) -> None:
-        for module in self.model.modules():
-            if isinstance(module, nn.parallel.DistributedDataParallel):
-                # New rows are calibrated on the example, and each rank has its own.
-                for tensor in growth.tensors.values():
-                    torch.distributed.broadcast(tensor, group=module.process_group, group_src=0)
-        commit(self.model, example, growth, inplace=True, optimizer=self.optimizer)
-        self.attach(growth.step)
-        self.grown_at = self.steps
+        apply_growth(self, example, growth)
 
     def shortages(self) -> dict[str, Shortage]:
-        """A layer is short if it has not twice the free weights that the next task is expected to keep."""
-        found = {}
-        for name, pruner in self.pruners.items():
-            wanted = pruner.preserved_count / max(self.tasks, 1)
-            missing = (
-                2 * (wanted if self.density is None else pruner.budget(self.density)) - pruner.free_count
-            )
-            if missing > 0:
-                found[name] = Shortage((pruner.axis, 1 - pruner.axis), missing / pruner.parameter.numel())
-        return found
+        return short_of_weights(self)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         # `args` starts with the optimizer itself.
@@ -296,45 +247,32 @@ class SparseGrow:
         for gate in self.gates.values():
             if gate.parameter.grad is not None:
                 gate.stepped = True
-        if self.reading == "learned" and self.density is None:
-            for pruner in self.pruners.values():
-                pruner.read_gradient()
+        self._thresholds.read_gradients(self.pruners.values(), self.optimizer)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         """Tensor operations alone, with no look at their values, so that a CUDA graph can hold them."""
-        if self.density is None:
-            groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-            for pruner in self.pruners.values():
-                if pruner.stepped and (group := groups.get(id(pruner.parameter))):
-                    momentum = group.get("momentum", group.get("betas", (0.0,))[0])
-                    pruner.step_threshold(self.alpha, group["lr"], momentum)
+        self._thresholds.update(self.pruners.values(), optimizer)
         for gate in self.gates.values():
             gate.restore()
-        if self.reading == "learned" and self.density is None:
-            for pruner in self.pruners.values():
-                if pruner.stepped:
-                    pruner.reset_if_empty()
+        self._thresholds.reset_empty_layers(self.pruners.values())
         if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             self.count_step()
 
     def count_step(self) -> None:
         """The part of a step that depends on its number. Call it after each replay of a captured step."""
         self.steps += 1
-        if self.steps == 1 and self._has_preserved():
+        if self.steps == 1 and self._freezer.protected():
             self._begin_later_task()
         for gate in self.gates.values():
             if gate.untrained is not None and gate.parameter.grad is not None:
                 gate.untrained = None
-        if self.density is not None and self.steps % min(_AIM_EVERY, math.ceil(self.ramp_steps / 10)) == 0:
-            young_progress = (self.steps - self.grown_at) / self.ramp_steps
-            for pruner in self.pruners.values():
-                pruner.aim(self.density, self.steps / self.ramp_steps, young_progress)
+        self._thresholds.follow_schedule(self.pruners.values(), self.steps, self.grown_at)
 
     def _begin_later_task(self) -> None:
         # The head's empty rows are classes still to come, and get gradient when they do.
         for name, pruner in list(self.pruners.items())[:-1]:
             if pruner.stepped:
-                pruner.revive(seeded(self.seed, name, self.tasks))
+                pruner.redraw_dead_units(seeded(self.seed, name, self.tasks))
         if self.pruners and max(self.free().values()) < 0.005:
             warnings.warn(
                 "almost no weight is free for this task; raise alpha, set a density, or expand", stacklevel=2

@@ -10,7 +10,7 @@ from torch import nn
 
 from growkit.sparse.gate import State
 from growkit.sparse.sparsegrow import SparseGrow
-from growkit.sparse.statistics import tracking_norms
+from growkit.sparse.freezing import tracking_norms
 from growkit.summary import Report
 
 # The density is reached after this share of a task; the rest of it tunes what is left.

@@ -9,8 +9,8 @@ import growkit
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("reading", ["ramp", "learned"])
-def test_inside_a_lightning_module(reading):
+@pytest.mark.parametrize("mode", ["ramp", "learned"])
+def test_inside_a_lightning_module(mode):
     lightning = pytest.importorskip("lightning")
 
     class Learner(lightning.LightningModule):
@@ -20,7 +20,7 @@ def test_inside_a_lightning_module(reading):
 
         def configure_optimizers(self):
             if self.sparse is None:
-                self.sparse = growkit.SparseGrow(self.net, sgd(self.net), 3e-3, reading=reading)
+                self.sparse = growkit.SparseGrow(self.net, sgd(self.net), 3e-3, threshold_mode=mode)
             return self.sparse.optimizer
 
         def training_step(self, batch):

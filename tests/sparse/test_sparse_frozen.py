@@ -37,17 +37,17 @@ GROWTHS = [{"channels": 3}, {"channels": 2, "init": "random"}, {"strategy": "lat
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @given(
     kind=st.sampled_from(list(KINDS)),
-    reading=st.sampled_from(["ramp", "learned"]),
+    mode=st.sampled_from(["ramp", "learned"]),
     pressure=st.sampled_from([{"alpha": 0.05}, {"density": 0.3, "ramp_steps": 2}]),
     actions=st.lists(st.sampled_from(["train", "end", *GROWTHS]), min_size=1, max_size=3),
     seed=st.integers(0, 99),
 )
 @pytest.mark.filterwarnings("ignore:almost no weight")
-def test_preserved_weights_keep_their_bits_through_growth(optimizer, kind, reading, pressure, actions, seed):
+def test_preserved_weights_keep_their_bits_through_growth(optimizer, kind, mode, pressure, actions, seed):
     torch.manual_seed(seed)
     build, shape = KINDS[kind]
     model, data = build(), task(seed, shape)
-    sparse = growkit.SparseGrow(model, OPTIMIZERS[optimizer](model.parameters()), reading=reading, **pressure)
+    sparse = growkit.SparseGrow(model, OPTIMIZERS[optimizer](model.parameters()), threshold_mode=mode, **pressure)
     train(sparse, data, 3)
     sparse.end_task()
     kept = preserved_bytes(sparse)
@@ -155,10 +155,10 @@ def test_closing_gives_the_model_back():
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("reading", ["ramp", "learned"])
-def test_a_step_on_cuda_never_waits_for_the_device(reading):
+@pytest.mark.parametrize("mode", ["ramp", "learned"])
+def test_a_step_on_cuda_never_waits_for_the_device(mode):
     model, data = network().cuda(), [tensor.cuda() for tensor in task(0)]
-    sparse = growkit.SparseGrow(model, sgd(model, fused=True), reading=reading)
+    sparse = growkit.SparseGrow(model, sgd(model, fused=True), threshold_mode=mode)
     sparse.preserve(0.5)
     train(sparse, data, 1)
     kept = preserved_bytes(sparse)

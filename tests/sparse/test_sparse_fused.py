@@ -37,9 +37,9 @@ def two_tasks(kind, layout, **options):
     ("kind", "layout"),
     [("mlp", torch.preserve_format), ("conv", torch.preserve_format), ("conv", torch.channels_last)],
 )
-@pytest.mark.parametrize("reading", ["ramp", "learned"])
+@pytest.mark.parametrize("mode", ["ramp", "learned"])
 @pytest.mark.parametrize("pressure", [{"alpha": 0.01}, {"density": 0.3, "ramp_steps": 10}])
-def test_training_is_the_same_with_and_without_the_kernels(monkeypatch, kind, layout, reading, pressure):
+def test_training_is_the_same_with_and_without_the_kernels(monkeypatch, kind, layout, mode, pressure):
     if (library := fused.library()) is None:
         pytest.skip("needs Linux and a C compiler")
     called = set()
@@ -50,10 +50,10 @@ def test_training_is_the_same_with_and_without_the_kernels(monkeypatch, kind, la
             return getattr(library, kernel)
 
     monkeypatch.setattr(fused, "library", Watched)
-    fast = two_tasks(kind, layout, reading=reading, **pressure)
+    fast = two_tasks(kind, layout, threshold_mode=mode, **pressure)
     monkeypatch.setattr(fused, "library", lambda: None)
-    plain = two_tasks(kind, layout, reading=reading, **pressure)
-    if reading == "learned" and "alpha" in pressure:
+    plain = two_tasks(kind, layout, threshold_mode=mode, **pressure)
+    if mode == "learned" and "alpha" in pressure:
         assert called == {"gate", "mask", "threshold_gradient"}
         # The one kernel that sums floats, and in another order.
         torch.testing.assert_close(fast, plain, rtol=0, atol=1e-5)

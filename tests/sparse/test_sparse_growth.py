@@ -49,9 +49,9 @@ def test_a_layer_that_no_task_has_used_stays_free():
     )
 
 
-@pytest.mark.parametrize("reading", ["ramp", "learned"])
-def test_the_zeros_of_exact_growth_can_learn_under_high_thresholds(reading):
-    _, sparse = trained(alpha=1e-5, reading=reading)
+@pytest.mark.parametrize("mode", ["ramp", "learned"])
+def test_the_zeros_of_exact_growth_can_learn_under_high_thresholds(mode):
+    _, sparse = trained(alpha=1e-5, threshold_mode=mode)
     sparse.pruners["4.weight"].threshold.detach().fill_(0.3)
     sparse.expand(task(0)[0], 4)
     train(sparse, task(1), 3)
@@ -121,7 +121,7 @@ def test_auto_expand_stays_within_its_budget(room):
         ({"alpha": -1}, "alpha must be"),
         ({"alpha": float("nan")}, "alpha must be"),
         ({"density": 10}, "density must be"),
-        ({"reading": "soft"}, "unknown reading"),
+        ({"reading": "soft"}, "unknown threshold mode"),
     ],
 )
 def test_bad_settings_are_refused(options, message):

@@ -13,7 +13,7 @@ from growkit.store.saving import write_checkpoint
 
 VARIANTS = {
     "ramp": lambda m: growkit.SparseGrow(m, sgd(m), 3e-3),
-    "learned": lambda m: growkit.SparseGrow(m, sgd(m), 3e-3, reading="learned"),
+    "learned": lambda m: growkit.SparseGrow(m, sgd(m), 3e-3, threshold_mode="learned"),
     "density": lambda m: growkit.SparseGrow(m, sgd(m), density=0.2, ramp_steps=8),
     "routed": lambda m: growkit.RoutedSparseGrow(m, sgd(m), density=0.2, ramp_steps=8),
     "projected": lambda m: growkit.ProjectedSparseGrow(m, sgd(m)),

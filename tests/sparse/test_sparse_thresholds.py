@@ -1,4 +1,4 @@
-"""The two readings of the thresholds, against their formulas."""
+"""The two modes of the thresholds, against their formulas."""
 
 import pytest
 import torch
@@ -34,7 +34,7 @@ def test_learned_threshold_gradients_match_autograd(layer, shape, axis):
     layer, x, alpha, rate = layer.double(), torch.randn(shape).double(), 0.03, 1e-3
     # Wide enough to reach all three parts of the stand-in derivative.
     latent = layer.weight.detach().normal_(std=0.9).clone()
-    sparse = growkit.SparseGrow(layer, torch.optim.SGD(layer.parameters(), rate), alpha, reading="learned")
+    sparse = growkit.SparseGrow(layer, torch.optim.SGD(layer.parameters(), rate), alpha, threshold_mode="learned")
     pruner = sparse.pruners["weight"]
     start = pruner.threshold.detach().uniform_(0.1, 0.5).clone().requires_grad_()
     assert start.shape[axis] == start.numel() == 6
@@ -79,7 +79,7 @@ def test_the_penalty_is_the_papers_and_nothing_is_pruned_without_it():
 
 def test_a_learned_layer_that_is_all_but_empty_starts_again():
     model = network()
-    sparse = growkit.SparseGrow(model, sgd(model), reading="learned")
+    sparse = growkit.SparseGrow(model, sgd(model), threshold_mode="learned")
     sparse.pruners["2.weight"].threshold.detach().fill_(5)
     train(sparse, task(0), 1)
     assert not sparse.thresholds["2.weight"].any()
@@ -87,12 +87,12 @@ def test_a_learned_layer_that_is_all_but_empty_starts_again():
     assert (model[2].weight != 0).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("reading", ["ramp", "learned"])
+@pytest.mark.parametrize("mode", ["ramp", "learned"])
 @pytest.mark.parametrize("pressure", [{"alpha": 0.01}, {"density": 0.2, "ramp_steps": 40}])
 @pytest.mark.parametrize("make", [sgd, lambda m: torch.optim.Adam(m.parameters(), 0.02)])
-def test_later_tasks_are_learned_from_weights_that_were_pruned_to_zero(reading, pressure, make):
+def test_later_tasks_are_learned_from_weights_that_were_pruned_to_zero(mode, pressure, make):
     model = network(64)
-    sparse = growkit.SparseGrow(model, make(model), reading=reading, **pressure)
+    sparse = growkit.SparseGrow(model, make(model), threshold_mode=mode, **pressure)
     for number in range(3):
         train(sparse, task(number), 80)
         sparse.end_task()
@@ -123,7 +123,7 @@ def test_a_task_shorter_than_the_ramp_is_cut_with_a_warning():
 def thresholds_after(step):
     torch.manual_seed(0)
     model, (x, y) = network(), task(0)
-    sparse = growkit.SparseGrow(model, sgd(model), 0.02, reading="learned")
+    sparse = growkit.SparseGrow(model, sgd(model), 0.02, threshold_mode="learned")
     for _ in range(5):
         sparse.optimizer.zero_grad()
         step(
@@ -175,3 +175,27 @@ def test_the_head_rows_of_classes_still_to_come_stay_empty():
     nn.functional.cross_entropy(model(x)[:, :2], y % 2).backward()
     sparse.optimizer.step()
     assert model[4].weight.any(1).tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize("mode", ["ramp", "learned"])
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_a_fused_optimizer_under_a_scaler_moves_thresholds_as_a_plain_one_and_skips_alike(mode, unscales_first):
+    def thresholds(factors, scaler):
+        torch.manual_seed(0)
+        model, (x, y) = network(), task(0)
+        sparse = growkit.SparseGrow(model, sgd(model, fused=True), 0.02, threshold_mode=mode)
+        for index, factor in enumerate(factors):
+            if index == 2:
+                sparse.expand(x, 2)
+            sparse.optimizer.zero_grad()
+            scaler.scale(nn.functional.cross_entropy(model(x), y) * factor + sparse.penalty()).backward()
+            if unscales_first:
+                scaler.unscale_(sparse.optimizer)
+            scaler.step(sparse.optimizer)
+            scaler.update()
+        return sparse.thresholds, [pruner.added_threshold for pruner in sparse.pruners.values()]
+
+    torch.testing.assert_close(
+        thresholds([1, 1, 1, torch.inf, 1], torch.amp.GradScaler("cpu", init_scale=512)),
+        thresholds([1, 1, 1, 1], torch.amp.GradScaler("cpu", enabled=False)),
+    )

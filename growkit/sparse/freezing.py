@@ -1,0 +1,82 @@
+"""Which entries of a model are preserved: a gate for each parameter, and BatchNorm's running statistics."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from growkit.plan.request import matching
+from growkit.plan.steps import Step, Widen
+from growkit.sparse.gate import Gate
+from growkit.sparse.pruner import Pruner, cutoff
+
+
+def _use_running_statistics(module: nn.Module, args: Any) -> None:
+    module.training = False
+
+
+def tracking_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if getattr(module, "track_running_stats", False) is True]
+
+
+def thaw_statistics(model: nn.Module) -> None:
+    for module in tracking_norms(model):
+        hooks = module._forward_pre_hooks
+        for key in [key for key, hook in hooks.items() if hook is _use_running_statistics]:
+            del hooks[key]
+            module.training = model.training
+
+
+class Freezer:
+    def __init__(self, model: nn.Module, make_gate: Callable[[str, nn.Parameter], Gate]) -> None:
+        self.model, self.make_gate = model, make_gate
+        self.gates: dict[str, Gate] = {}
+        self.has_frozen_statistics = False
+        self.attach()
+
+    def attach(self, step: Step | None = None) -> None:
+        """Give each parameter a gate, carrying the old ones through a growth `step`."""
+        old, self.gates = self.gates, {}
+        for name, parameter in self.model.named_parameters():
+            if step is not None and name in old and old[name].parameter is parameter:
+                self.gates[name] = old.pop(name)
+                continue
+            gate = self.gates[name] = self.make_gate(name, parameter)
+            if isinstance(step, Widen):
+                gate.inherit(old[name], step.tensors[name])
+            elif step is not None:
+                gate.untrained = ~gate.no_entries()
+        for gate in old.values():
+            gate.release()
+        self.pruners = {name: gate for name, gate in self.gates.items() if isinstance(gate, Pruner)}
+
+    def protected(self) -> list[str]:
+        return [name for name, gate in self.gates.items() if gate.preserved_count]
+
+    def prune_pretrained(self, density: float, skip: Sequence[str]) -> dict[str, torch.Tensor]:
+        """Cut each layer to its largest weights. Returns the entries that are left."""
+        layers = {name: name.rpartition(".")[0] for name in self.gates}
+        skipped, left = matching(skip, layers.values()), {}
+        for name, gate in self.gates.items():
+            if layers[name] in skipped:
+                continue
+            kept = left[name] = ~(gate.no_entries() if gate.untrained is None else gate.untrained)
+            if isinstance(gate, Pruner) and density < 1:
+                magnitudes = gate.parameter.detach().abs() * kept
+                left[name] = magnitudes > cutoff(magnitudes, round(density * int(kept.sum())))
+                gate.parameter.detach().masked_fill_(kept & ~left[name] & ~gate.preserved, 0)
+        return left
+
+    def freeze_statistics(self, frozen: bool) -> None:
+        """Frozen norms train as they predict, whatever `model.train()` says."""
+        thaw_statistics(self.model)
+        norms = tracking_norms(self.model) if frozen else []
+        for module in norms:
+            module.register_forward_pre_hook(_use_running_statistics)
+        self.has_frozen_statistics = bool(norms)
+
+    def release(self) -> None:
+        for gate in self.gates.values():
+            gate.release()
+        self.freeze_statistics(False)
