@@ -19,10 +19,11 @@ demo: $(VENV)/installed demo/model.safetensors
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --dist worksteal
 
-# mypy reads the installed tree, where cli/ and recipes/ lie inside the package.
+# mypy and import-linter read the installed tree, where cli/ and recipes/ lie inside the package.
 check: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build
 	$(BIN)/pip install --quiet --no-deps --target build/installed .
 	cd build/installed && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache growkit
+	cd build/installed && $(abspath $(BIN))/lint-imports $(CURDIR)/pyproject.toml --no-cache --no-logo

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import growkit
-from growkit.history import history_of
-from growkit.plan.steps import AxisGrowth, Fill, Widen
+from growkit.pipeline.history import history_of
+from growkit.plan.resizing import AxisGrowth, Fill
 from growkit.trace.example import Example, output_tensors
 
 STEPS = 3
@@ -60,7 +60,6 @@ def output_difference(old: nn.Module, new: nn.Module, inputs: Any) -> float:
 def dead_channels(model: nn.Module, inputs: Any, train_modules: Sequence[str] = ()) -> list[str]:
     """Train the grown model for three steps, and list where new channels got no gradient or stayed equal."""
     step = history_of(model).steps[-1]  # type: ignore[union-attr]
-    assert isinstance(step, Widen)
     weights = {
         n: p for n, p in model.named_parameters() if n in step.tensors and p.ndim > 1 and p.requires_grad
     }

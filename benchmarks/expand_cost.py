@@ -35,7 +35,7 @@ for shard in sorted(pathlib.Path("old").glob("*.safetensors")):
 """
 # The kernel's own record of the largest resident size, which sampling could miss.
 PEAK = """
-import re, torch, transformers, growkit.store.job
+import re, torch, transformers, growkit.api.checkpoint
 transformers.LlamaForCausalLM
 def status(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])

@@ -10,8 +10,8 @@ import transformers
 from checks import output_difference, randomise
 
 import growkit
-from growkit.history import history_of
-from growkit.store.examples import example_for
+from growkit.pipeline.history import history_of
+from growkit.sources.examples import example_for
 
 # Most configs map these names onto their own.
 TINY = {

@@ -1,5 +1,6 @@
 """`growkit expand`."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,14 @@ import click
 from growkit.cli.shared import show, source_options
 
 from growkit.options import DTYPES, INITS, STRATEGIES
+
+
+class _Strategy(click.Choice):
+    def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> Any:
+        """A program may have defined kinds of growth besides those in growkit's own files."""
+        if value not in self.choices and "growkit.steps" in sys.modules:
+            return click.Choice(sys.modules["growkit.steps"].KINDS).convert(value, parameter, context)
+        return super().convert(value, parameter, context)
 
 
 @click.command()
@@ -20,7 +29,7 @@ from growkit.options import DTYPES, INITS, STRATEGIES
 @click.option("--inputs", type=click.IntRange(min=0), default=0, help="Input channels to add.")
 @click.option(
     "--strategy",
-    type=click.Choice(STRATEGIES),
+    type=_Strategy(STRATEGIES),
     default="widen",
     show_default=True,
     help="lateral puts a twin beside each layer, and depth a new layer after each.",
@@ -61,10 +70,10 @@ def expand(source: str, output: Path | None, dry_run: bool, **options: Any) -> N
     ):
         raise click.UsageError("say how much to grow: --channels, --ratio, --outputs or --inputs")
 
+    from growkit.api.checkpoint import expand_source
     from growkit.plan.request import Request
-    from growkit.store.job import expand_source
 
-    job = {key: options.pop(key) for key in ("model", "shapes", "dtype", "strict", "force")}
+    job = {key: options.pop(key) for key in ("model", "shapes", "dtype", "force")}
     result = expand_source(source, Request(**options), output, dry_run=dry_run, **job)
     show(result.report)
     if dry_run:

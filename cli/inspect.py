@@ -20,15 +20,15 @@ from growkit.cli.shared import show, source_options
 def inspect(
     source: str, model: str | None, shapes: list[list[int]], as_json: bool, picture: Path | None
 ) -> None:
-    """List the groups of channels in SOURCE: their widths, their steps, and what is held and why."""
+    """List the groups of channels in SOURCE: their widths, their granularity, and what is held and why."""
     if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise click.BadParameter("must end in .png, .svg or .pdf", param_hint="--picture")
 
-    from growkit.analysis import analyze
     from growkit.errors import some
-    from growkit.history import History, history_of
-    from growkit.store.sources import open_source
-    from growkit.summary import group_tables
+    from growkit.pipeline.analysis import analyze
+    from growkit.pipeline.history import History, history_of
+    from growkit.reporting.tables import group_tables
+    from growkit.sources.opening import open_source
 
     opened = open_source(source, model, shapes)
     graph = analyze(opened.model, opened.example)
@@ -36,7 +36,7 @@ def inspect(
     name = str(history.architecture or type(opened.model).__name__)
     parameters = sum(parameter.numel() for parameter in opened.model.parameters())
     if picture:
-        from growkit.picture import draw
+        from growkit.reporting.picture import draw
 
         draw(graph, name, picture)
     if as_json:
@@ -48,7 +48,12 @@ def inspect(
         }
         show(
             json.dumps(
-                {**facts, "groups": [asdict(g) for g in graph.groups], "unused": graph.unused}, indent=1
+                {
+                    **facts,
+                    "groups": [asdict(g) | {"granularity": g.granularity} for g in graph.groups],
+                    "unused": graph.unused,
+                },
+                indent=1,
             )
         )
         return

@@ -15,7 +15,7 @@ from growkit.cli.shared import show, source_options
 )
 def verify(old: str, new: str, model: str | None, shapes: list[list[int]], tolerance: float | None) -> None:
     """Check that the model in NEW computes what the model in OLD does. Exits with 1 if it does not."""
-    from growkit.store.comparison import compare_sources
+    from growkit.api.compare import compare_sources
 
     result = compare_sources(old, new, model, shapes)
     limit = result.tolerance if tolerance is None else tolerance

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from growkit.errors import GrowkitError
 
 if TYPE_CHECKING:
-    from growkit.analysis import analyze
+    from growkit.api.carry import carry
+    from growkit.api.expand import expand, report
+    from growkit.api.storage import load, save
     from growkit.couple.custom import register_rule
-    from growkit.expansion import carry, expand, report
+    from growkit.pipeline.analysis import analyze
     from growkit.sparse.projected import ProjectedSparseGrow
     from growkit.sparse.routed import RoutedSparseGrow
     from growkit.sparse.sparsegrow import SparseGrow
-    from growkit.store.loading import load
-    from growkit.store.saving import save
 
 __all__ = [
     "GrowkitError",
@@ -34,13 +34,13 @@ _HOMES = {
     "ProjectedSparseGrow": "sparse.projected",
     "RoutedSparseGrow": "sparse.routed",
     "SparseGrow": "sparse.sparsegrow",
-    "analyze": "analysis",
-    "carry": "expansion",
-    "expand": "expansion",
-    "load": "store.loading",
+    "analyze": "pipeline.analysis",
+    "carry": "api.carry",
+    "expand": "api.expand",
+    "load": "api.storage",
     "register_rule": "couple.custom",
-    "report": "expansion",
-    "save": "store.saving",
+    "report": "api.expand",
+    "save": "api.storage",
 }
 
 

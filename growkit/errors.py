@@ -1,5 +1,12 @@
 """Everything that growkit refuses is one of these, and a refusal changes nothing."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+logger = logging.getLogger("growkit")
+
 
 class GrowkitError(Exception):
     """Base class of every refusal."""
@@ -35,3 +42,30 @@ def some(names: list[str], limit: int = 4) -> str:
     """The first few names of a list that may be long."""
     shown = ", ".join(names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+@contextmanager
+def refusing(kind: type[GrowkitError], text: str) -> Iterator[None]:
+    """For code that is not ours, and may raise anything: its failure becomes a refusal that quotes it."""
+    try:
+        yield
+    except GrowkitError:
+        raise
+    except Exception as error:
+        raise kind(f"{text} ({first_line(error)})") from error
+
+
+class Attempt:
+    """For code that is not ours, whose failure is an answer. The cause goes to the log, and to `error`."""
+
+    def __init__(self, what: str) -> None:
+        self.what, self.error = what, ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if isinstance(error, Exception):
+            self.error = first_line(error)
+            logger.debug("%s failed", self.what, exc_info=error)
+        return isinstance(error, Exception)

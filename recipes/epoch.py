@@ -11,8 +11,7 @@ from growkit.recipes.optimizers import set_rate
 from growkit.recipes.scenarios.tasks import Pixels, Split
 from torch import nn
 
-from growkit.history import History, history_of
-from growkit.plan.steps import Widen
+from growkit.pipeline.history import History, history_of
 from growkit.sparse.gate import Gate
 
 
@@ -24,15 +23,7 @@ def batch_plan(size: int, batch_size: int, world: int) -> tuple[int, int]:
 
 def new_entries(model: nn.Module) -> dict[str, torch.Tensor]:
     """For each parameter, the entries that the last growth added."""
-    step, masks = (history_of(model) or History()).steps[-1], {}
-    for name, parameter in model.named_parameters():
-        mask = masks[name] = torch.zeros_like(parameter, dtype=torch.bool)
-        if not isinstance(step, Widen):
-            mask.fill_(name.startswith(tuple(f"{layer}.{step.kind}." for layer in step.layers)))
-        elif name in step.tensors:
-            for axis in step.tensors[name].axes:
-                mask.movedim(axis.axis, 0)[axis.new_positions()] = True
-    return masks
+    return (history_of(model) or History()).steps[-1].new_entries(model)
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from growkit.recipes.errors import ConfigError
 from torch import nn
 
 from growkit.errors import first_line
-from growkit.history import Architecture, History, InputSpec, history_of
-from growkit.store.architectures import build, with_classes
-from growkit.store.sources import open_source
+from growkit.pipeline.history import Architecture, History, InputSpec, history_of
+from growkit.sources.architectures import build, with_classes
+from growkit.sources.opening import open_source
 
 
 def head_of(model: nn.Module) -> str:

@@ -14,7 +14,7 @@ from growkit.recipes.scenarios.tasks import Pixels
 from growkit.recipes.settings import resolve
 from growkit.recipes.trainer import Progress, Trainer
 
-from growkit.store.saving import save
+from growkit.api.storage import save
 
 
 def run(

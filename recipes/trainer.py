@@ -30,9 +30,9 @@ from torch import nn
 
 from growkit.apply.tensors import seeded
 from growkit.errors import first_line
+from growkit.sources.loading import load_into
+from growkit.sources.saving import write_checkpoint
 from growkit.sparse.storage import MALFORMED
-from growkit.store.loading import load_into
-from growkit.store.saving import write_checkpoint
 
 # Told what the run is doing, and how many stages of how many are done.
 Progress = Callable[[str, float, int], None]

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from torchvision import models
 
-from growkit.growth import first_plan
-from growkit.history import Architecture
+from growkit.integrations.index import digest
+from growkit.pipeline.history import Architecture
+from growkit.plan.planner import first_plan
 from growkit.plan.request import Request
-from growkit.store.architectures import build
-from growkit.store.examples import example_for
-from growkit.store.index import digest
+from growkit.sources.architectures import build
+from growkit.sources.examples import example_for
 from growkit.trace.recorder import trace_model
 
 # No layer is this wide by itself, so the axes that follow the number of classes stand out.

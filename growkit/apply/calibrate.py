@@ -8,20 +8,17 @@ being nearly linear. None of this can affect the old channels.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from growkit.couple.values import Coupling, Value
-from growkit.plan.steps import Fill, Widen
-from growkit.trace.borrow import borrowed
-from growkit.trace.deferred import Deferred
-from growkit.trace.example import Example
+from growkit.plan.resizing import Fill, Resizing
+from growkit.trace.lazy import LazyTensor
 from growkit.trace.operations import operation_name
-from growkit.trace.recorder import set_training
 
 _PLAIN = ("linear", "conv1d", "conv2d", "conv3d")
 _SATURATING = frozenset({"sigmoid", "hardsigmoid", "tanh", "hardtanh", "relu6", "softmax", "clamp", "glu"})
@@ -37,6 +34,15 @@ class _Site(NamedTuple):
     saturates: bool
 
 
+class _Layer(NamedTuple):
+    """One call of a linear layer or convolution, and the new rows of its weight."""
+
+    function: Any
+    args: Any
+    kwargs: Any
+    vectors: torch.Tensor
+
+
 class _Calibrator(TorchFunctionMode):
     def __init__(self, sites: Mapping[tuple[str, int], _Site]) -> None:
         super().__init__()
@@ -44,30 +50,44 @@ class _Calibrator(TorchFunctionMode):
         self.calls: Counter[str] = Counter()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = operation_name(func)
+        name, kwargs = operation_name(func), kwargs or {}
         self.calls[name] += 1
-        if site := self.sites.get((name, self.calls[name])):
-            axis, weight, weight_axis, rows, saturates = site
-            if result.numel() and result.ndim > axis and result.shape[axis] == weight.shape[weight_axis]:
-                outputs, vectors = result.movedim(axis, 0)[rows], weight.movedim(weight_axis, 0)[rows]
-                high, low = _high(outputs), _high(-outputs)
-                _scale(
-                    outputs, vectors, torch.where((high < _MARGIN * _rms(outputs)) & (low > high), -1.0, 1.0)
-                )
-                is_plain = name in _PLAIN and len(args) > 1 and _is_same(args[1], weight)
-                if is_plain and args[0].shape[axis] == weight.shape[1] and weight_axis == 0:
-                    _add_margin(func, args, kwargs or {}, axis, outputs, vectors)
-                result.movedim(axis, 0)[rows] = 0
-                old_rms = _rms(result) * (result.shape[axis] / (result.shape[axis] - len(rows))) ** 0.5
-                largest = _unequal(outputs) * (1 if saturates else old_rms.clamp(min=1))
-                _scale(outputs, vectors, (largest / _flat(outputs).square().mean(1).sqrt()).clamp(max=1))
-                result.movedim(axis, 0)[rows] = outputs
-                if isinstance(weight, Deferred):
-                    weight.overwrite(weight_axis, rows, vectors)
-                else:
-                    weight.movedim(weight_axis, 0)[rows] = vectors
+        if not (site := self.sites.get((name, self.calls[name]))):
+            return func(*args, **kwargs)
+        weight = site.weight
+        with weight.loaded() if isinstance(weight, LazyTensor) else nullcontext(weight) as values:
+            result = func(*args, **kwargs)
+            if not result.numel() or result.shape[site.axis :][:1] != (weight.shape[site.weight_axis],):
+                return result
+            is_plain = name in _PLAIN and len(args) > 1 and _is_same(args[1], weight) and not site.weight_axis
+            is_plain = is_plain and args[0].shape[site.axis] == weight.shape[1]
+            layer = _Layer(func, args, kwargs, values[site.rows].to(result)) if is_plain else None
+            change = _adjust(site, result, layer)
+        weight.then(change) if isinstance(weight, LazyTensor) else change(weight)
         return result
+
+
+def _adjust(site: _Site, result: torch.Tensor, layer: _Layer | None) -> Callable[[torch.Tensor], None]:
+    """Change the new channels of `result`, and return the change of the weight that has the same effect."""
+    axis, _, weight_axis, rows, saturates = site
+    outputs = result.movedim(axis, 0)[rows]
+    high, low = _high(outputs), _high(-outputs)
+    sign = torch.where((high < _MARGIN * _rms(outputs)) & (low > high), -1.0, 1.0)
+    _scale(outputs, sign)
+    share, direction = _add_margin(layer, axis, outputs) if layer else (None, None)
+    result.movedim(axis, 0)[rows] = 0
+    old_rms = _rms(result) * (result.shape[axis] / (result.shape[axis] - len(rows))) ** 0.5
+    largest = _unequal(outputs) * (1 if saturates else old_rms.clamp(min=1))
+    gain = (largest / _flat(outputs).square().mean(1).sqrt()).clamp(max=1)
+    result.movedim(axis, 0)[rows] = _scale(outputs, gain)
+
+    def change(weight: torch.Tensor) -> None:
+        vectors = _scale(weight.movedim(weight_axis, 0)[rows].to(gain.dtype), sign)
+        if share is not None and direction is not None:
+            vectors += share.view(-1, *[1] * (vectors.ndim - 1)) * direction
+        weight.movedim(weight_axis, 0)[rows] = _scale(vectors, gain).to(weight.dtype)
+
+    return change
 
 
 def _rms(tensor: torch.Tensor) -> torch.Tensor:
@@ -95,45 +115,37 @@ def _saturates(value: Value, depth: int = 4) -> bool:
 
 
 def _is_same(used: torch.Tensor, weight: torch.Tensor) -> bool:
-    return used is weight or (not isinstance(weight, Deferred) and used.data_ptr() == weight.data_ptr())
+    return used is weight or (not isinstance(weight, LazyTensor) and used.data_ptr() == weight.data_ptr())
 
 
 def _flat(rows: torch.Tensor) -> torch.Tensor:
     return rows.reshape(len(rows), -1)
 
 
-def _scale(outputs: torch.Tensor, vectors: torch.Tensor, gain: torch.Tensor) -> None:
-    for tensor in (outputs, vectors):
-        tensor.movedim(0, -1).mul_(gain.nan_to_num(1.0))
+def _scale(rows: torch.Tensor, gain: torch.Tensor) -> torch.Tensor:
+    rows.movedim(0, -1).mul_(gain.nan_to_num(1.0))
+    return rows
 
 
-def _add_margin(
-    layer: Any, args: Any, kwargs: Any, axis: int, outputs: torch.Tensor, vectors: torch.Tensor
-) -> None:
+def _add_margin(layer: _Layer, axis: int, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """After global pooling all inputs look alike, and a small drift can silence a row for all of them."""
+    function, args, kwargs, vectors = layer
     x = args[0]
     mean = _flat(x.movedim(axis, 0)).mean(1)
     direction = mean.view(1, -1, *[1] * (vectors.ndim - 2)).expand_as(vectors[:1])
     direction = direction / direction.norm().clamp(min=1e-30) * _flat(vectors).norm(dim=1).mean()
     options = {key: value for key, value in kwargs.items() if key != "bias"}
-    response = layer(x, direction, None, *args[3:], **options).movedim(axis, 0)
+    response = function(x, direction, None, *args[3:], **options).movedim(axis, 0)
     # What a random row of this length typically gives.
     typical = direction.norm() * _rms(x)
     lack = _MARGIN * typical / _unequal(outputs) - _high(outputs)
     share = (lack / response.mean()).nan_to_num(0).clamp(0, 0.5)
-    vectors += share.view(-1, *[1] * (vectors.ndim - 1)) * direction
     outputs += share.view(-1, *[1] * (outputs.ndim - 1)) * response
+    return share, direction
 
 
-def calibrate(
-    grown: nn.Module,
-    example: Example,
-    train_modules: Sequence[str],
-    coupling: Coupling,
-    step: Widen,
-    tensors: Mapping[str, torch.Tensor],
-) -> None:
-    """Adjust `tensors`, which `grown` is using, in place."""
+def calibrator(coupling: Coupling, step: Resizing, tensors: Mapping[str, torch.Tensor]) -> TorchFunctionMode:
+    """Adjusts `tensors` in place, while a model that uses them makes the same calls as in the trace."""
     sites, seen = {}, set()
     for port, leaf, axis in coupling.writers:
         growth = (
@@ -148,12 +160,4 @@ def calibrate(
                 sites[node.meta["operation"], node.meta["ordinal"]] = _Site(
                     port.axis, tensors[leaf.name], axis, rows, _saturates(port.value)
                 )
-    if sites:
-        calibrator = _Calibrator(sites)
-        # The same passes as in the trace, so that calls have the same numbers.
-        for modules in [(), train_modules] if train_modules else [()]:
-            inputs = example.cloned()
-            with borrowed(grown):
-                set_training(grown, modules)
-                with calibrator:
-                    inputs.call(grown)
+    return _Calibrator(sites)

@@ -13,15 +13,16 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from growkit.errors import RequestError, first_line
-from growkit.plan.steps import Fill, Widen
-from growkit.trace.borrow import swap_tensors
+from growkit.errors import RequestError, refusing
+from growkit.plan.resizing import Fill, Resizing
+from growkit.trace.example import Example
+from growkit.trace.tensors import swap_tensors
 
 Loss = Callable[[nn.Module, Any], torch.Tensor]
 _ITERATIONS = 12
 
 
-def _last_fills(step: Widen, name: str, like: torch.Tensor, fill: Fill) -> torch.Tensor:
+def _last_fills(step: Resizing, name: str, like: torch.Tensor, fill: Fill) -> torch.Tensor:
     """Which entries of the grown tensor ended up with this fill."""
     mask = torch.zeros_like(like, dtype=torch.bool)
     for axis in step.tensors[name].axes:
@@ -36,9 +37,9 @@ def _orthogonal(rows: torch.Tensor) -> torch.Tensor:
 
 
 def maximise_gradient(
-    grown: nn.Module, step: Widen, tensors: Mapping[str, torch.Tensor], batches: Sequence[Any], loss: Loss
+    grown: nn.Module, step: Resizing, tensors: Mapping[str, torch.Tensor], batches: Sequence[Any], loss: Loss
 ) -> None:
-    """Adjust `tensors`, which the borrowed model `grown` is using, in place."""
+    """Adjust `tensors`, which `grown` is using, in place."""
     names = {name for name, _ in grown.named_parameters()}
     live = {name: nn.Parameter(tensor) for name, tensor in tensors.items() if name in names}
     swap_tensors(grown, live)
@@ -72,24 +73,26 @@ def _gradient_norm(
     batches: Sequence[Any],
     loss: Loss,
 ) -> tuple[float, dict[str, torch.Tensor]]:
-    try:
-        # The fused kernels have no second derivative.
-        with torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-            total = torch.stack([loss(model, batch) for batch in batches]).mean()
-            first = torch.autograd.grad(
-                total, [live[n] for n in zeros], create_graph=True, materialize_grads=True
-            )
-            norm = torch.stack(
-                [(g * mask).square().sum() for g, mask in zip(first, zeros.values(), strict=True)]
-            ).sum()
-            second = torch.autograd.grad(norm, [live[name] for name in free], materialize_grads=True)
-    except Exception as error:
-        raise RequestError(f"gradmax could not differentiate the loss twice ({first_line(error)})") from error
+    # The fused kernels have no second derivative.
+    with (
+        refusing(RequestError, "gradmax could not differentiate the loss twice"),
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.cudnn.flags(enabled=False),
+    ):
+        total = torch.stack([loss(model, batch) for batch in batches]).mean()
+        first = torch.autograd.grad(
+            total, [live[n] for n in zeros], create_graph=True, materialize_grads=True
+        )
+        norm = torch.stack(
+            [(g * mask).square().sum() for g, mask in zip(first, zeros.values(), strict=True)]
+        ).sum()
+        second = torch.autograd.grad(norm, [live[name] for name in free], materialize_grads=True)
     return norm.item(), dict(zip(free, second, strict=True))
 
 
 def _turn(
-    weight: torch.Tensor, ascent: torch.Tensor, free: torch.Tensor, step: Widen, name: str, rate: float
+    weight: torch.Tensor, ascent: torch.Tensor, free: torch.Tensor, step: Resizing, name: str, rate: float
 ) -> None:
     for axis in step.tensors[name].axes:
         if rows := axis.new_positions(Fill.RANDOM):
@@ -101,3 +104,9 @@ def _turn(
             )
             turned = _orthogonal(unit) * current.norm(dim=1, keepdim=True)
             whole[rows] = torch.where(mask, turned.view(mask.shape), whole[rows])
+
+
+def cross_entropy(model: nn.Module, batch: Any) -> torch.Tensor:
+    inputs, labels = batch
+    output = Example.of(inputs).call(model)
+    return nn.functional.cross_entropy(getattr(output, "logits", output), labels)

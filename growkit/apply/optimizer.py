@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
-from growkit.plan.steps import Step, TensorGrowth, Widen
+from growkit.plan.resizing import Resizing, TensorGrowth
 
 # Running averages of squared gradients, and other state that divides or sets a step.
 _SCALES = frozenset({"exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf", "step_size"})
@@ -18,12 +18,12 @@ _NEW_FOR = "growkit_new_for"
 _GUARDED_STEPS = 100
 
 
-def check_optimizer(optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], step: Step) -> None:
+def check_optimizer(optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], step: Resizing) -> None:
     """Refuse, before anything has changed, an optimizer that can't be carried."""
     owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if not any(id(parameter) in owned for parameter in parameters.values()):
-        raise RequestError("the optimizer holds none of this model's parameters")
-    for name in parameters.keys() & step.tensors.keys() if isinstance(step, Widen) else ():
+        raise RequestError("the optimizer has none of this model's parameters")
+    for name in parameters.keys() & step.tensors.keys():
         shape = parameters[name].shape
         for key, value in optimizer.state.get(parameters[name], {}).items():
             fits = not isinstance(value, list | tuple | dict) and (
@@ -43,7 +43,7 @@ def _is_aligned(state: torch.Tensor, shape: torch.Size) -> bool:
 
 
 def carry_optimizer(
-    optimizer: Optimizer, old: Mapping[str, nn.Parameter], new: Mapping[str, nn.Parameter], step: Step
+    optimizer: Optimizer, old: Mapping[str, nn.Parameter], new: Mapping[str, nn.Parameter], step: Resizing
 ) -> None:
     names = {id(parameter): name for name, parameter in old.items()}
     for group in optimizer.param_groups:
@@ -52,7 +52,7 @@ def carry_optimizer(
                 continue
             group["params"][index] = new[name]
             state = optimizer.state.pop(parameter, None)
-            growth = step.tensors.get(name) if isinstance(step, Widen) else None
+            growth = step.tensors.get(name)
             if state:
                 optimizer.state[new[name]] = _carry_state(state, parameter, growth) if growth else state
     for name in [name for name in new if name not in old]:
@@ -93,7 +93,7 @@ def guard_new_entries(optimizer: Optimizer) -> None:
     is_needed = any(_NEW_FOR in state for state in optimizer.state.values())
     if is_needed and not getattr(optimizer, "_growkit_guarded", False):
         optimizer.register_step_pre_hook(_limit_new_steps)
-        optimizer._growkit_guarded = True  # type: ignore[attr-defined]
+        vars(optimizer)["_growkit_guarded"] = True
 
 
 @torch.no_grad()

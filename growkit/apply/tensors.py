@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from growkit.plan.steps import AxisGrowth, Fill, Run, TensorGrowth, Widen
-from growkit.trace.deferred import Deferred, narrowest, values_of
+from growkit.plan.resizing import AxisGrowth, Fill, Resizing, Run, TensorGrowth
+from growkit.trace.lazy import LazyTensor, short_lived, values_of
 
 
 def seeded(*key: object) -> torch.Generator:
@@ -36,7 +36,7 @@ def carry_tensor(
     old: torch.Tensor, growth: TensorGrowth, fill: float = 0, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The old entries in their new places, and `fill` everywhere else."""
-    new = _empty(old, growth, old.dtype) if out is None else out
+    new = _empty(old, growth) if out is None else out
     for source, target in _blocks(growth, old.detach(), new):
         target.copy_(source)
     for axis in growth.axes:
@@ -45,13 +45,13 @@ def carry_tensor(
     return new
 
 
-def _empty(old: torch.Tensor, growth: TensorGrowth, dtype: torch.dtype) -> torch.Tensor:
+def _empty(old: torch.Tensor, growth: TensorGrowth) -> torch.Tensor:
     layout = torch.contiguous_format
     for candidate, rank in ((torch.channels_last, 4), (torch.channels_last_3d, 5)):
         if old.ndim == rank and not old.is_contiguous() and old.is_contiguous(memory_format=candidate):
             layout = candidate
     shape = growth.new_shape(tuple(old.shape))
-    return torch.empty(shape, dtype=dtype, device=old.device, memory_format=layout)
+    return torch.empty(shape, dtype=old.dtype, device=old.device, memory_format=layout)
 
 
 def old_part(new: torch.Tensor, growth: TensorGrowth) -> torch.Tensor:
@@ -61,40 +61,37 @@ def old_part(new: torch.Tensor, growth: TensorGrowth) -> torch.Tensor:
     return new
 
 
-def grow_tensors(tensors: Mapping[str, torch.Tensor], step: Widen) -> dict[str, torch.Tensor]:
-    """A deferred tensor grows into a deferred one."""
+def grow_tensors(tensors: Mapping[str, torch.Tensor], step: Resizing) -> dict[str, torch.Tensor]:
+    """A lazy tensor grows into a lazy one."""
     grown = {}
     for name, growth in step.tensors.items():
         old = tensors[name]
         needed = {key: tensors[key] for key in (name, growth.scaled_by) if key}
         make = partial(grow_tensor, name, needed, growth, step)
-        is_deferred = isinstance(old, Deferred)
-        grown[name] = (
-            Deferred.of(growth.new_shape(tuple(old.shape)), old.dtype, old.device, make)
-            if is_deferred
-            else make()
-        )
+        shape, dtype = growth.new_shape(tuple(old.shape)), _exact_dtype(old, growth)
+        grown[name] = LazyTensor.of(shape, dtype, old.device, make) if isinstance(old, LazyTensor) else make()
     return grown
+
+
+def _exact_dtype(old: torch.Tensor, growth: TensorGrowth) -> torch.dtype:
+    is_too_coarse = growth.rounds and old.is_floating_point()
+    return torch.promote_types(old.dtype, torch.float32) if is_too_coarse else old.dtype
 
 
 @torch.no_grad()
 def grow_tensor(
-    name: str,
-    tensors: Mapping[str, torch.Tensor],
-    growth: TensorGrowth,
-    step: Widen,
-    out: torch.Tensor | None = None,
+    name: str, tensors: Mapping[str, torch.Tensor], growth: TensorGrowth, step: Resizing
 ) -> torch.Tensor:
-    source = tensors[name]
-    # 16-bit values go straight into the grown tensor, with no float32 copy between.
-    if isinstance(source, Deferred) and growth.factor == 1:
-        old = narrowest(source)
-    else:
-        old = growth.rescaled(values_of(source))
-    scale = None
+    """A 16-bit tensor comes back in float32 if its exactness needs that."""
+    source, scale = tensors[name], None
+    old = growth.rescaled(values_of(source).to(_exact_dtype(source, growth)))
     if growth.scaled_by:
-        scale = step.tensors[growth.scaled_by].rescaled(values_of(tensors[growth.scaled_by])).flatten()
-    new = carry_tensor(old, growth, out=_empty(old, growth, source.dtype) if out is None else out)
+        scale = (
+            step.tensors[growth.scaled_by].rescaled(values_of(tensors[growth.scaled_by]).to(old)).flatten()
+        )
+    is_transient = isinstance(source, LazyTensor) and old.is_cpu and old.is_contiguous()
+    memory = short_lived(growth.new_shape(tuple(old.shape)), old.dtype) if is_transient else None
+    new = carry_tensor(old, growth, out=memory)
     # The shape is part of the seed, or a second growth would repeat the rows of the first.
     filler = _Filler(old, new, growth.std, scale, seeded(step.seed, name, tuple(old.shape)))
     for axis in growth.axes:
@@ -121,7 +118,8 @@ class _Filler:
         self.old, self.new, self.std, self.scale, self.generator = old, new, std, scale, generator
 
     def _normal(self, shape: torch.Size) -> torch.Tensor:
-        return torch.randn(shape, generator=self.generator).to(self.new)
+        noise = torch.randn(shape, generator=self.generator)
+        return noise.to(self.new.device, torch.promote_types(self.new.dtype, noise.dtype))
 
     def _uniform(self, shape: tuple[int, ...], low: float, high: float) -> torch.Tensor:
         return torch.empty(shape).uniform_(low, high, generator=self.generator).to(self.new)
@@ -134,13 +132,13 @@ class _Filler:
             case Fill.ZERO | Fill.ONE:
                 block.fill_(run.fill is Fill.ONE)
             case Fill.RANDOM:
-                block.copy_(self._normal(block.shape) * self.std)
+                block.copy_(self._normal(block.shape).mul_(self.std))
             case Fill.NOISE:
-                block.copy_(self._normal(block.shape) * (self.old.to(self.new).std(correction=0) or 0.02))
+                block.copy_(self._normal(block.shape) * (self.old.std(correction=0) or 0.02))
             case Fill.POSITIVE:
                 block.copy_(self._uniform(block.shape, 0.1, 0.5))
             case Fill.TYPICAL:
-                block.fill_(_typical(self.old.to(self.new)))
+                block.fill_(_typical(self.old))
             case Fill.MEAN:
                 block.copy_(self._mean(whole, axis))
             case Fill.COPY:

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from growkit.couple.holds import Cause, Hold
 from growkit.couple.values import Coupling, Equation
+from growkit.errors import TraceError, refusing
+from growkit.integrations.transformers import has_labels
 from growkit.trace import attributes
-from growkit.trace.borrow import first_names, named_tensors
 from growkit.trace.operations import operation_name
 from growkit.trace.sizes import (
     Attribute,
@@ -26,6 +27,7 @@ from growkit.trace.sizes import (
     traced,
     traced_numbers,
 )
+from growkit.trace.tensors import first_names, named_tensors
 
 _FACTORIES = frozenset({"empty", "zeros", "ones", "full", "rand", "randn"})
 _BY_CONFIG = Hold(Cause.FIXED_SIZE, "the model's config has no way to state another width")
@@ -69,14 +71,15 @@ def tie_to_config(model: nn.Module, coupling: Coupling, grows_outputs: bool) -> 
     """Add the config's equations, and return for each eps attribute the config field that it comes from."""
     config: Any = copy.deepcopy(model.config)
     attributes.numbers_of(attributes.configs("config", config), label=True)
-    if grows_outputs and attributes.has_labels(config):
+    if grows_outputs and has_labels(config):
         count = traced(config.num_labels, Attribute("config.num_labels"))
         config.__class__ = type(
             type(config).__name__, (type(config),), {"num_labels": property(lambda _: count)}
         )
     log = GuardLog(modules=["the model's constructor"])
     watcher = _ShapeWatcher(log)
-    with torch.random.fork_rng(devices=[]), logging_guards(log), torch.device("meta"), watcher:
+    failure = refusing(TraceError, "the model could not be rebuilt from its config")
+    with failure, torch.random.fork_rng(devices=[]), logging_guards(log), torch.device("meta"), watcher:
         for part in attributes.configs("config", config):
             getattr(part.thing, "validate", lambda: None)()
         twin = type(model)(config)

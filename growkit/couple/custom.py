@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from growkit.couple.call import Call, give_role, values_in
 from growkit.couple.holds import Cause
 from growkit.couple.layout import Layout, fixed, hold
 from growkit.couple.rules.table import RULES
 from growkit.couple.values import Flow, Role, Value
 from growkit.errors import RequestError
+from growkit.torch_private import operator_of
 from growkit.trace.operations import operation_name
 
 Axis = tuple[int | str, int]
@@ -26,11 +25,11 @@ class Operation:
     """
 
     shapes: dict[int | str, tuple[int, ...]]
-    _ties: list[tuple[Axis, ...]] = field(default_factory=list)
+    ties: list[tuple[Axis, ...]] = field(default_factory=list)
 
     def same_channels(self, *axes: Axis) -> None:
         """These (tensor, axis) pairs are the same channels, and each channel is treated by itself."""
-        self._ties.append(axes)
+        self.ties.append(axes)
 
     def elementwise(self) -> None:
         """Each entry of the result depends only on the same entry of the arguments, after broadcasting."""
@@ -53,8 +52,7 @@ def register_rule(target: Any) -> Callable[[Callable[[Operation], None]], Callab
     """
     if not callable(target):
         raise RequestError(f"a rule needs a module class, an autograd.Function or a function, not {target!r}")
-    if isinstance(target, torch.library.CustomOpDef):
-        target = target._opoverload
+    target = operator_of(target)
 
     def register(describe: Callable[[Operation], None]) -> Callable[[Operation], None]:
         RULES[target if isinstance(target, type) else operation_name(target)] = lambda call: _apply(
@@ -74,7 +72,7 @@ def _apply(describe: Callable[[Operation], None], call: Call) -> Value:
     mentioned = set()
     try:
         describe(operation)
-        for tie in operation._ties:
+        for tie in operation.ties:
             pairs = [(key, range(len(operation.shapes[key]))[axis]) for key, axis in tie]
             mentioned.update(pairs)
             if layouts := [operands[key].axes[axis] for key, axis in pairs if key != "out"]:

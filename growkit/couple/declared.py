@@ -8,9 +8,10 @@ from torch import nn
 
 from growkit.couple.layout import Layout
 from growkit.couple.values import Coupling
+from growkit.torch_private import RunningNorm, buffers_of, parameters_of
 from growkit.trace.attributes import join
-from growkit.trace.borrow import tensors_in
 from growkit.trace.sizes import Arithmetic, Attribute
+from growkit.trace.tensors import tensors_in
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -18,7 +19,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 _SHOWN_BY: list[tuple[Any, dict[str, tuple[str, int]]]] = [
     (nn.Linear, {"out_features": ("weight", 0), "in_features": ("weight", 1)}),
     (nn.Embedding, {"num_embeddings": ("weight", 0), "embedding_dim": ("weight", 1)}),
-    (nn.modules.batchnorm._NormBase, {"num_features": ("weight running_mean", 0)}),
+    (RunningNorm, {"num_features": ("weight running_mean", 0)}),
     (nn.GroupNorm, {"num_channels": ("weight", 0)}),
     (nn.PReLU, {"num_parameters": ("weight", 0)}),
     (
@@ -40,12 +41,12 @@ def _shown_by(kind: type) -> list[tuple[str, str, int]]:
 
 
 def declared_sizes(modules: list[tuple[str, nn.Module]], coupling: Coupling) -> dict[str, Any]:
-    tensors = tensors_in(modules, "_parameters") | tensors_in(modules, "_buffers")
+    tensors = tensors_in(modules, parameters_of) | tensors_in(modules, buffers_of)
     leaves = {id(tensors[name]): leaf for name, leaf in coupling.leaves.items() if name in tensors}
 
     def axes_of(path: str, module: nn.Module, names: str) -> list[Layout] | None:
         for name in names.split():
-            if leaf := leaves.get(id(module._parameters.get(name, module._buffers.get(name)))):
+            if leaf := leaves.get(id(parameters_of(module).get(name, buffers_of(module).get(name)))):
                 return leaf.axes
         # A reparametrised weight is known only from the call that it went into.
         return coupling.module_weights.get(path) if names == "weight" else None

@@ -21,7 +21,7 @@ class ChannelGroup:
     unit: int
     writers: list[str] = field(default_factory=list)
     members: list[tuple[Leaf, int]] = field(default_factory=list)
-    # The size of an axis that is held as a whole, and of which `dim` is only the most telling part.
+    # The size of an axis that is held as a whole, and of which `dim` is only the part that says why.
     held_width: int = 0
 
     @property
@@ -84,12 +84,12 @@ def _representatives(layout: Layout) -> list[tuple[Dim, int, int]]:
     """The free dimensions and, for a part that has none, the one that best says why, with the part's size."""
     found = list(_with_units(layout))
     if is_held(layout):
-        telling = [
+        causes = [
             (dim.hold.cause, index)
             for index, (dim, _) in enumerate(found)
             if dim.hold and not dim.hold.is_incidental
         ]
-        dim, unit = found[min(telling)[1]] if telling else max(found, key=lambda item: item[0].size * item[1])
+        dim, unit = found[min(causes)[1]] if causes else max(found, key=lambda item: item[0].size * item[1])
         return [(dim, unit, layout.size)]
     if len(parts := segments(layout)) > 1:
         return [item for part in parts for item in _representatives(part)]

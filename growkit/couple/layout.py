@@ -95,7 +95,7 @@ def hold(layout: Layout, why: Hold) -> None:
 
 
 def hold_of(layout: Layout) -> Hold:
-    """The most telling reason among those of a held layout."""
+    """The most informative reason among those of a held layout."""
     holds = [dim.hold for dim in dims(layout) if dim.hold]
     return next((why for why in holds if not why.is_incidental), holds[0] if holds else POSITION)
 

@@ -125,13 +125,13 @@ class SizeSystem:
         slope = self.follows.get(variable, {variable: 1})
         return {root: rate for root, rate in slope.items() if isinstance(root, Dim)}
 
-    def steps(self) -> dict[Dim, int]:
+    def granularities(self) -> dict[Dim, int]:
         """The least growth of each root that leaves all its followers whole numbers; 1 if not listed."""
-        steps: dict[Dim, int] = {}
+        least: dict[Dim, int] = {}
         for variable in self.follows:
             for root, rate in self.roots_of(variable).items():
-                steps[root] = math.lcm(steps.get(root, 1), rate.denominator)
-        return steps
+                least[root] = math.lcm(least.get(root, 1), rate.denominator)
+        return least
 
     def spread(self, amounts: Mapping[Dim, int]) -> dict[Any, int]:
         """The growth of every dimension and attribute, from that of the roots."""
@@ -147,7 +147,7 @@ class SizeSystem:
         broken = [
             (condition, variables)
             for condition, variables in self.conditions
-            if any(variable in growth for variable in variables) and not self._holds(condition, growth)
+            if any(variable in growth for variable in variables) and not self._is_met(condition, growth)
         ]
         if any([self._keep_divisible(condition, growth) for condition, _ in broken]):  # noqa: C419
             return True
@@ -157,7 +157,7 @@ class SizeSystem:
                     hold(root, condition.why)
         return bool(broken)
 
-    def _holds(self, condition: _Condition, growth: Mapping[Any, int]) -> bool:
+    def _is_met(self, condition: _Condition, growth: Mapping[Any, int]) -> bool:
         left, right = (self.expressions.value(side, growth) for side in (condition.left, condition.right))
         return (
             math.isclose(left, right) if condition.compare is operator.eq else condition.compare(left, right)

@@ -44,7 +44,7 @@ def changed_attributes(
 def _descriptive(
     coupling: Coupling, groups: Sequence[ChannelGroup], growth: Mapping[Any, int]
 ) -> dict[str, int]:
-    """An unread attribute with a telling name follows if its module's sizes of that value change alike."""
+    """An unread attribute named like a width follows if its module's sizes of that value change alike."""
     expressions = Expressions(coupling)
     conditions = [side for equation in coupling.equations for side in (equation.left, equation.right)]
     conditions += [side for guard in coupling.guards for side in (guard.left, guard.right)]

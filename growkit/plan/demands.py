@@ -6,7 +6,7 @@ from typing import Any
 
 from growkit.couple.layout import Dim, Layout, contains, factors
 from growkit.couple.values import Centred, Factor, Flow, Leaf, Port, Role, Value
-from growkit.plan.steps import Fill
+from growkit.plan.resizing import Fill
 
 Slot = tuple[Leaf, int, Dim]
 

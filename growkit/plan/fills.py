@@ -17,7 +17,7 @@ from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Ro
 from growkit.plan.demands import Demands, carriers
 from growkit.plan.request import Request
 from growkit.plan.rescale import Rescaling
-from growkit.plan.steps import Fill
+from growkit.plan.resizing import Fill
 
 _PARAMETER_FILLS = {
     Role.DENSE: Fill.RANDOM,

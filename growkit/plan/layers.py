@@ -6,7 +6,7 @@ from growkit.couple.coupler import couple
 from growkit.couple.layout import dims
 from growkit.errors import NothingToGrowError
 from growkit.plan.request import Request, matching
-from growkit.plan.steps import AddLayers
+from growkit.torch_private import parameters_of
 from growkit.trace.recorder import Trace
 
 DENSE_OPERATIONS = frozenset(
@@ -29,7 +29,7 @@ def _dense_layers(model: nn.Module, trace: Trace) -> dict[str, list[fx.Node]]:
 
 
 def _was_added(model: nn.Module, path: str) -> bool:
-    return "weight" in model.get_submodule(path.rpartition(".")[0])._parameters
+    return "weight" in parameters_of(model.get_submodule(path.rpartition(".")[0]))
 
 
 def _shortcuts(trace: Trace) -> set[fx.Node]:
@@ -62,14 +62,14 @@ def _feeds(source: fx.Node, target: fx.Node, depth: dict[fx.Node, int]) -> bool:
     return source in seen
 
 
-def plan_layers(model: nn.Module, trace: Trace, request: Request) -> AddLayers:
-    """Every dense layer but the shortcuts; for depth, not the layers that write an output either."""
+def choose_layers(model: nn.Module, trace: Trace, request: Request, hidden_only: bool) -> tuple[str, ...]:
+    """Every dense layer but the shortcuts and, if `hidden_only`, those that write an output."""
     layers, shortcuts = _dense_layers(model, trace), _shortcuts(trace)
     chosen = matching(request.only, layers) or {
         p for p, nodes in layers.items() if not shortcuts.intersection(nodes)
     }
     chosen -= matching(request.skip, layers)
-    if request.strategy == "depth" and not request.only:
+    if hidden_only and not request.only:
         coupling = couple(trace)
         outputs = {dim for value in coupling.outputs for axis in value.axes for dim in dims(axis)}
         chosen -= {
@@ -77,5 +77,4 @@ def plan_layers(model: nn.Module, trace: Trace, request: Request) -> AddLayers:
         }
     if not chosen:
         raise NothingToGrowError(f"no linear or convolutional layer is left for {request.strategy} growth")
-    kind = "lateral" if request.strategy == "lateral" else "depth"
-    return AddLayers(kind, tuple(path for path in layers if path in chosen), request.is_exact, request.seed)  # type: ignore[arg-type]
+    return tuple(path for path in layers if path in chosen)

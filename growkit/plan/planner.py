@@ -1,9 +1,8 @@
-"""Decide how far each group grows, and write that down as a step."""
+"""Decide how far each group grows, and write that down."""
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from torch import nn
@@ -15,16 +14,18 @@ from growkit.couple.groups import ChannelGroup, find_groups
 from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold
 from growkit.couple.layout import Dim, dims, hold, hold_of
 from growkit.couple.values import Value
-from growkit.errors import NothingToGrowError, RequestError
+from growkit.errors import NothingToGrowError, RequestError, TraceError
+from growkit.integrations.transformers import has_config
+from growkit.limits import without_collector
 from growkit.plan.attributes import changed_attributes
 from growkit.plan.fills import Fills
 from growkit.plan.request import Request, matching
+from growkit.plan.resizing import Resizing
 from growkit.plan.runs import interface_growth, tensor_growth
-from growkit.plan.steps import Widen
 from growkit.trace.recorder import Trace
 
 # Arithmetic on sizes can tie them in ratios that only absurd growth satisfies.
-_LARGEST_STEP = 8
+_COARSEST = 8
 
 
 class Planner:
@@ -95,15 +96,16 @@ class Planner:
             for root in self.sizes.roots_of(group.dim).keys() - roots:
                 hold(root, Hold(Cause.CHOICE, "it was not chosen"))
 
-    def step_of(self, group: ChannelGroup) -> int:
+    def granularity(self, group: ChannelGroup) -> int:
         """The least number of channels by which the group can grow."""
         roots = self.sizes.roots_of(group.dim)
         return min(
-            (int(rate * self._steps.get(root, 1) * group.unit) for root, rate in roots.items()), default=0
+            (int(rate * self._granularities.get(root, 1) * group.unit) for root, rate in roots.items()),
+            default=0,
         )
 
     def _amounts(self) -> dict[Dim, int]:
-        self._steps = self.sizes.steps()
+        self._granularities = self.sizes.granularities()
         led: dict[Dim, list[tuple[ChannelGroup, Rate]]] = defaultdict(list)
         for group in self.groups:
             if len(roots := self.sizes.roots_of(group.dim)) == 1:
@@ -116,21 +118,22 @@ class Planner:
         return amounts
 
     def _amount(self, root: Dim, groups: list[tuple[ChannelGroup, Rate]]) -> int:
-        step, multiple = self._steps.get(root, 1), self.request.multiple_of
+        least_growth, multiple = self._granularities.get(root, 1), self.request.multiple_of
         if self.whole_multiples:
-            step = self._steps[root] = math.lcm(step, root.size)
+            least_growth = self._granularities[root] = math.lcm(least_growth, root.size)
         least = max(
-            math.ceil(exact(self.request.wanted(group.width), rate * step * group.unit))
+            math.ceil(exact(self.request.wanted(group.width), rate * least_growth * group.unit))
             for group, rate in groups
         )
         for count in range(least, least + multiple):
             if all(
-                (group.width + count * step * rate * group.unit) % multiple == 0 for group, rate in groups
+                (group.width + count * least_growth * rate * group.unit) % multiple == 0
+                for group, rate in groups
             ):
-                return count * step
+                return count * least_growth
         first = groups[0][0]
         raise RequestError(
-            f"{first.name} is {first.width} wide and grows in steps of {self.step_of(first)}, "
+            f"{first.name} is {first.width} wide and grows by multiples of {self.granularity(first)}, "
             f"so it can't become a multiple of {multiple}; skip it or choose another multiple"
         )
 
@@ -139,10 +142,11 @@ class Planner:
         while True:
             self.sizes.solve()
             amounts = {root: n for root, n in self._amounts().items() if part is None or root in part}
-            absurd = [root for root in amounts if self._steps.get(root, 1) > _LARGEST_STEP * root.size]
+            absurd = [root for root in amounts if self._granularities.get(root, 1) > _COARSEST * root.size]
             for root in absurd:
                 hold(
-                    root, Hold(Cause.FIXED_SIZE, "the model's arithmetic on its size allows no sensible step")
+                    root,
+                    Hold(Cause.FIXED_SIZE, "the model's arithmetic on its size allows no sensible growth"),
                 )
             self.amounts, self.growth = amounts, self.sizes.spread(amounts)
             if absurd or self.sizes.repair(self.growth):
@@ -153,7 +157,7 @@ class Planner:
             for dim, why in fills.refused.items():
                 hold(dim, why)
 
-    def plan(self, part: Collection[Dim] | None = None) -> Widen:
+    def plan(self, part: Collection[Dim] | None = None) -> Resizing:
         fills = self.settle(part)
         for dim, amount in self.exact_amounts.items():
             if part is None and self.growth.get(dim) != amount:
@@ -162,7 +166,7 @@ class Planner:
         growths = {
             name: tensor_growth(leaf, self.growth, fills) for name, leaf in self.coupling.leaves.items()
         }
-        return Widen(
+        return Resizing(
             tensors={name: growth for name, growth in growths.items() if growth},
             attributes=changed_attributes(
                 self.coupling, self.groups, self.growth, fills.rescaling.eps, self.eps_fields
@@ -170,9 +174,40 @@ class Planner:
             seed=self.request.seed,
             inputs=_grown(self.coupling.inputs, self.growth),
             outputs=_grown(self.coupling.outputs, self.growth),
-            request=asdict(self.request),
         )
+
+    def nothing_to_grow(self) -> NothingToGrowError:
+        holds = [(group.name, group.dim.hold) for group in self.groups if group.dim.hold]
+        hidden = [item for item in holds if item[1].cause is not Cause.INTERFACE] or holds
+        reasons = "; ".join(f"{name}: {why.reason}" for name, why in hidden[:3])
+        more = f"; and {len(hidden) - 3} more" if len(hidden) > 3 else ""
+        return NothingToGrowError(f"nothing can grow ({reasons or 'no layer writes any channels'}{more})")
 
 
 def _grown(values: list[Value], growth: Mapping[Any, int]) -> dict[int, Any]:
     return {index: grown for index, value in enumerate(values) if (grown := interface_growth(value, growth))}
+
+
+@without_collector()
+def first_plan(
+    model: nn.Module, trace: Trace, request: Request, notes: list[str]
+) -> tuple[Planner, Resizing]:
+    """The plan of the most conservative kind that grows anything."""
+    if request.native and has_config(model):
+        try:
+            planner = Planner(model, trace, request, by_config=True)
+            if (plan := planner.plan()).tensors:
+                return planner, plan
+            raise planner.nothing_to_grow()
+        except NothingToGrowError:
+            notes.append("the model's config can't express any such growth")
+        except TraceError as error:
+            notes.append(str(error))
+    planner = Planner(model, trace, request, by_config=False)
+    if (plan := planner.plan()).tensors:
+        return planner, plan
+    doubler = Planner(model, trace, request, by_config=False, whole_multiples=True)
+    if (plan := doubler.plan()).tensors:
+        notes.append("these widths are exact only at whole multiples, and nothing else can grow")
+        return doubler, plan
+    raise planner.nothing_to_grow()

@@ -1,16 +1,23 @@
 """What the user asks for, checked once."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
 from typing import Any
 
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
 from growkit.errors import RequestError
 from growkit.limits import MAX_AMOUNT
-from growkit.options import INITS, STRATEGIES
+from growkit.options import INITS
+from growkit.trace.example import Example
+
+NO_EXAMPLE = Example((), {})
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,17 @@ class Request:
     native: bool = True
     # Tensors whose old values may not be rewritten.
     protect: Sequence[str] = ()
+    _: KW_ONLY
+    # The rest belong to one call, and are not stored with the growth.
+    example: Example = NO_EXAMPLE
+    strict: bool = False
+    inplace: bool = False
+    # Make large tensors only while they are used, which saves memory and costs time.
+    lazy: bool = False
+    optimizer: Optimizer | None = None
+    # For gradmax.
+    batches: Sequence[Any] | None = None
+    loss: Callable[[nn.Module, Any], torch.Tensor] | None = None
 
     def __post_init__(self) -> None:
         for name in ("only", "skip", "protect"):
@@ -45,21 +63,17 @@ class Request:
                     f"ratio is the new width over the old, and must be above 1; got {self.ratio!r}"
                 )
             object.__setattr__(self, "ratio", float(self.ratio))
-        for name, choices in (("init", INITS), ("strategy", STRATEGIES)):
-            if getattr(self, name) not in choices:
-                raise RequestError(
-                    f"unknown {name} {getattr(self, name)!r}; choose from {', '.join(choices)}"
-                )
+        if self.init not in INITS:
+            raise RequestError(f"unknown init {self.init!r}; choose from {', '.join(INITS)}")
         if self.channels is not None and self.ratio is not None:
             raise RequestError("give channels or ratio, not both")
-        has_amount = self.widens_hidden or self.outputs or self.inputs
-        if self.strategy == "widen" and not has_amount:
-            raise RequestError("say how much to grow: channels, ratio, outputs or inputs")
-        if self.strategy != "widen" and (has_amount or self.init not in ("preserve", "random")):
-            raise RequestError(
-                f"{self.strategy} growth adds whole layers: it takes no amount, "
-                "and its init is preserve or random"
-            )
+
+    def stored(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTIONS}
+
+    @property
+    def has_amount(self) -> bool:
+        return bool(self.widens_hidden or self.outputs or self.inputs)
 
     @property
     def widens_hidden(self) -> bool:
@@ -74,6 +88,9 @@ class Request:
         if self.ratio is not None:
             return max(1, math.ceil(round(width * (self.ratio - 1), 6)))
         return self.channels or 0
+
+
+OPTIONS = tuple(field.name for field in fields(Request) if not field.kw_only)
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from growkit.couple.layout import Concat, Dim, Layout, dims, resolve
 from growkit.couple.values import Leaf, Value
 from growkit.plan.fills import Fills
-from growkit.plan.steps import AxisGrowth, Fill, Run, TensorGrowth
+from growkit.plan.resizing import AxisGrowth, Fill, Run, TensorGrowth
 
 
 def _grows(layout: Layout, growth: Mapping[Any, int]) -> bool:

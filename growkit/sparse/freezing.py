@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from growkit.plan.request import matching
-from growkit.plan.steps import Step, Widen
 from growkit.sparse.gate import Gate
 from growkit.sparse.pruner import Pruner, cutoff
+from growkit.steps import Step
+from growkit.steps.widen import Widen
+from growkit.torch_private import pre_hooks_of
 
 
 def _use_running_statistics(module: nn.Module, args: Any) -> None:
@@ -22,7 +24,7 @@ def tracking_norms(model: nn.Module) -> list[nn.Module]:
 
 def thaw_statistics(model: nn.Module) -> None:
     for module in tracking_norms(model):
-        hooks = module._forward_pre_hooks
+        hooks = pre_hooks_of(module)
         for key in [key for key, hook in hooks.items() if hook is _use_running_statistics]:
             del hooks[key]
             module.training = model.training

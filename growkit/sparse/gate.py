@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from growkit.apply.tensors import carry_tensor
-from growkit.plan.steps import TensorGrowth
+from growkit.plan.resizing import TensorGrowth
 from growkit.sparse import fused
 from growkit.sparse.bits import bits, pack, unpack
 

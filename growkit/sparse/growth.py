@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from growkit.analysis import Group, analyze
 from growkit.errors import NothingToGrowError, RequestError
-from growkit.expansion import commit
-from growkit.growth import Growth, prepare
-from growkit.plan.request import Request
-from growkit.summary import Report
+from growkit.pipeline.analysis import analyze
+from growkit.pipeline.growth import commit, prepare
+from growkit.plan.request import OPTIONS, Request
+from growkit.reporting.channels import Group
+from growkit.reporting.report import Report
+from growkit.steps import Growth
 from growkit.trace.example import Example
 
 if TYPE_CHECKING:
@@ -30,10 +31,13 @@ class Shortage(NamedTuple):
     share: float
 
 
-def plan_growth(sparse: SparseGrow, example: Example, channels: int | None, options: dict[str, Any]) -> Growth:
-    if unknown := options.keys() - (Request.__dataclass_fields__.keys() - {"protect"}):
+def plan_growth(
+    sparse: SparseGrow, example: Example, channels: int | None, options: dict[str, Any]
+) -> Growth:
+    if unknown := options.keys() - (set(OPTIONS) - {"protect"}):
         raise RequestError(f"expand has no option {', '.join(sorted(unknown))}")
-    return prepare(sparse.core, example, Request(channels, protect=sparse.protected(), **options))
+    options = {**options, "example": example, "inplace": True, "optimizer": sparse.optimizer}
+    return prepare(sparse.core, Request(channels, protect=sparse.protected(), **options))
 
 
 def apply_growth(sparse: SparseGrow, example: Example, growth: Growth) -> None:
@@ -42,7 +46,7 @@ def apply_growth(sparse: SparseGrow, example: Example, growth: Growth) -> None:
             # New rows are calibrated on the example, and each rank has its own.
             for tensor in growth.tensors.values():
                 torch.distributed.broadcast(tensor, group=module.process_group, group_src=0)
-    commit(sparse.model, example, growth, inplace=True, optimizer=sparse.optimizer)
+    commit(sparse.model, growth)
     sparse.attach(growth.step)
     sparse.grown_at = sparse.steps
 

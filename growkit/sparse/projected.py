@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 
 from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
-from growkit.growth import Growth
-from growkit.plan.steps import Fill, TensorGrowth, Widen
-from growkit.sparse.growth import Shortage
+from growkit.plan.resizing import Fill, TensorGrowth
 from growkit.sparse.gate import Gate, State, along
+from growkit.sparse.growth import Shortage
 from growkit.sparse.sparsegrow import SparseGrow, check_number
+from growkit.steps import Growth
+from growkit.steps.widen import Widen
 from growkit.trace.borrow import borrowed
 from growkit.trace.example import Example
 

@@ -10,14 +10,15 @@ from torch.optim import Optimizer
 
 from growkit.apply.tensors import carry_tensor, seeded
 from growkit.errors import RequestError
-from growkit.growth import Growth
-from growkit.plan.steps import Fill, Widen
+from growkit.plan.resizing import Fill
 from growkit.sparse.gate import State, along, section
 from growkit.sparse.routed_model import FIRST_TASK, FREE, SHARED, RoutedModel, Routes
 from growkit.sparse.router import extended
 from growkit.sparse.sparsegrow import SparseGrow, check_number
-from growkit.trace.borrow import named_tensors
+from growkit.steps import Growth
+from growkit.steps.widen import Widen
 from growkit.trace.example import Example
+from growkit.trace.tensors import named_tensors
 
 _FROM_OLD_WEIGHTS = (Fill.MEAN, Fill.COPY, Fill.SPLIT, Fill.BALANCED)
 

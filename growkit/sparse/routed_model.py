@@ -13,7 +13,8 @@ from growkit.errors import CheckpointError, first_line
 from growkit.sparse.gate import State, section
 from growkit.sparse.router import Router
 from growkit.sparse.storage import MALFORMED, VERSION, check_version
-from growkit.trace.borrow import named_tensors
+from growkit.store.readers import READERS
+from growkit.trace.tensors import named_tensors
 
 # In a table of owners: nobody, every task (a pretrained weight), and the first task.
 FREE, SHARED, FIRST_TASK = 0, 1, 2
@@ -148,3 +149,6 @@ class RoutedModel(nn.Module):
         except MALFORMED as error:
             raise CheckpointError(f"the routes of this model are damaged ({first_line(error)})") from error
         return RoutedModel(network, routes)
+
+
+READERS["routed"] = RoutedModel.restore

@@ -12,19 +12,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from growkit.analysis import core_of
 from growkit.apply.modules import copy_with
 from growkit.apply.tensors import seeded
 from growkit.errors import RequestError
-from growkit.growth import Growth
-from growkit.plan.steps import Step
+from growkit.pipeline.analysis import core_of
+from growkit.reporting.report import Report
 from growkit.sparse import storage
 from growkit.sparse.freezing import Freezer, thaw_statistics
 from growkit.sparse.gate import Gate, State
 from growkit.sparse.growth import Shortage, apply_growth, expand_full_layers, plan_growth, short_of_weights
 from growkit.sparse.pruner import Pruner, unit_axis
 from growkit.sparse.thresholds import Thresholds
-from growkit.summary import Report
+from growkit.steps import Growth, Step
 from growkit.trace.example import Example
 
 _PAPER_ALPHA = 1e-4

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from growkit.apply.modules import refresh_wrappers
 from growkit.apply.optimizer import carry_optimizer
 from growkit.errors import CheckpointError, first_line
-from growkit.plan.steps import Widen
+from growkit.integrations.wrappers import refresh_wrappers
+from growkit.plan.resizing import Resizing
 from growkit.sparse.bits import unpack
 from growkit.sparse.gate import State
 
@@ -59,7 +59,7 @@ def load_gate_state(sparse: SparseGrow, extras: State, notes: dict[str, Any]) ->
 
 
 def save(sparse: SparseGrow, path: str | os.PathLike[str]) -> None:
-    from growkit.store.saving import write_checkpoint
+    from growkit.sources.saving import write_checkpoint
 
     write_checkpoint(sparse.core, path, *sparse.state())
 
@@ -86,13 +86,13 @@ def _check(sparse: SparseGrow, path: str | os.PathLike[str], extras: State, note
 
 
 def load(sparse: SparseGrow, path: str | os.PathLike[str]) -> None:
-    from growkit.store.loading import load_into, read_extras
+    from growkit.sources.loading import load_into, read_extras
 
     _check(sparse, path, *read_extras(path))
     before = dict(sparse.core.named_parameters())
     extras, notes = load_into(sparse.core, path)
     for parameter in before.values():
         sparse.optimizer.state.pop(parameter, None)
-    carry_optimizer(sparse.optimizer, before, dict(sparse.core.named_parameters()), Widen({}, {}, 0))
+    carry_optimizer(sparse.optimizer, before, dict(sparse.core.named_parameters()), Resizing())
     refresh_wrappers(sparse.model)
     sparse.load_state(extras, notes)

@@ -1,1 +1,1 @@
-"""Step 6: read checkpoints, find their architecture, and write grown models."""
+"""The checkpoint format, which docs/formats.md describes."""

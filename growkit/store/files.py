@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from growkit.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
+PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 
 
 @contextmanager

@@ -2,21 +2,26 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+import torch
 
 from growkit.errors import CheckpointError, first_line
-from growkit.history import History
 from growkit.limits import MAX_METADATA_BYTES, MAX_STEPS
-from growkit.store.weights import Tensors, Weights
 
 VERSION = 1
 EXTRAS_PREFIX = "growkit.extra/"
 
+Tensors = dict[str, torch.Tensor]
+# The fields "architecture", "steps" and "inputs", as whoever knows the kinds of step has read them.
+History = TypeVar("History")
+
 
 @dataclass(frozen=True)
-class Record:
+class Record(Generic[History]):
     history: History
     # For messages only: a class is never imported on a file's word.
     class_name: str = ""
@@ -38,29 +43,31 @@ def _check_size(text: str, steps: int, what: str) -> None:
         raise CheckpointError(f"{what} has {steps:,} growth steps; the limit is {MAX_STEPS:,}")
 
 
-def encode(record: Record) -> dict[str, str]:
+def encode(record: Record[dict[str, Any]]) -> dict[str, str]:
     fields = {"class": record.class_name, "buffer_dtypes": record.buffer_dtypes, "notes": record.notes}
-    text = json.dumps({**record.history.to_dict(), **fields}, separators=(",", ":"))
-    _check_size(text, len(record.history.steps), "this model")
+    text = json.dumps({**record.history, **fields}, separators=(",", ":"))
+    _check_size(text, len(record.history["steps"]), "this model")
     return {"format": "pt", "growkit": text, "growkit.version": str(VERSION), "growkit.sha256": _digest(text)}
 
 
-def decode(weights: Weights, path: Path) -> Record | None:
+def decode(
+    metadata: dict[str, str], path: Path, read_history: Callable[[dict[str, Any]], History]
+) -> Record[History] | None:
     """None for a file that growkit did not write."""
-    if not any(key.startswith("growkit") for key in weights.metadata):
+    if not any(key.startswith("growkit") for key in metadata):
         return None
-    version, text = weights.metadata.get("growkit.version", ""), weights.metadata.get("growkit", "")
+    version, text = metadata.get("growkit.version", ""), metadata.get("growkit", "")
     if version.isdecimal() and len(version) < 10 and int(version) > VERSION:
         raise CheckpointError(
             f"{path} has format version {version}, and this growkit reads up to {VERSION}; upgrade growkit"
         )
     _check_size(text, 0, str(path))
     try:
-        if version != str(VERSION) or weights.metadata.get("growkit.sha256") != _digest(text):
+        if version != str(VERSION) or metadata.get("growkit.sha256") != _digest(text):
             raise ValueError("its version or checksum is wrong")
         data = json.loads(text)
         _check_size(text, len(data["steps"]), str(path))
-        history = History.from_dict({key: data[key] for key in ("architecture", "steps", "inputs")})
+        history = read_history({key: data[key] for key in ("architecture", "steps", "inputs")})
         return Record(history, str(data["class"]), dict(data["buffer_dtypes"]), dict(data["notes"]))
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"the growkit metadata of {path} is damaged ({first_line(error)})") from error

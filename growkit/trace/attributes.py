@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from growkit.integrations.transformers import has_labels
+from growkit.torch_private import children_of
 from growkit.trace.sizes import Attribute, traced
 
 # These are never widths, and every convolution has them.
@@ -32,7 +34,7 @@ def walk(model: nn.Module) -> list[tuple[str, nn.Module]]:
         if module is not None and id(module) not in seen:
             seen.add(id(module))
             found.append(item)
-            if children := module._modules:
+            if children := children_of(module):
                 prefix = f"{path}." if path else ""
                 waiting += [(prefix + name, child) for name, child in children.items()][::-1]
     return found
@@ -42,11 +44,6 @@ def is_config(value: Any) -> bool:
     if type(value) in _SCALARS or isinstance(value, nn.Module | type) or not hasattr(value, "__dict__"):
         return False
     return is_dataclass(value) or type(value).__name__.endswith(("Config", "Namespace"))
-
-
-def has_labels(owner: Any) -> bool:
-    """A transformers config keeps its number of classes as the length of a dictionary of their names."""
-    return not isinstance(owner, nn.Module) and isinstance(vars(owner).get("id2label"), dict)
 
 
 def is_eps(name: str) -> bool:
@@ -122,8 +119,8 @@ def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
 def _child(owner: Any, name: str) -> Any:
     if isinstance(owner, tuple | list):
         return owner[int(name)]
-    if isinstance(owner, nn.Module) and name in owner._modules:
-        return owner._modules[name]
+    if isinstance(owner, nn.Module) and name in children_of(owner):
+        return children_of(owner)[name]
     if isinstance(owner, nn.Module) or is_config(owner):
         return vars(owner)[name]
     raise KeyError(name)

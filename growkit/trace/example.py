@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from growkit.errors import RequestError
+from growkit.integrations.transformers import is_transformers, results_in
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
@@ -72,8 +74,11 @@ class Example:
     def call(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
 
-    def run(self, model: nn.Module) -> list[torch.Tensor]:
-        return list(output_tensors(self.cloned().call(model)))
+    def run(self, model: nn.Module, mode: Any = None) -> list[torch.Tensor]:
+        inputs = self.cloned()
+        with mode or nullcontext():
+            result = inputs.call(model)
+        return list(output_tensors(result))
 
 
 def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -86,11 +91,6 @@ def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return tensor.mean() + noise * (tensor.std() or 1.0)
 
 
-def is_from(value: Any, package: str) -> bool:
-    """Whether a class of `package` is among the value's classes, without importing the package."""
-    return any(cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
-
-
 def output_tensors(output: Any, depth: int = 8) -> Iterator[torch.Tensor]:
     """The tensors that make up a model's result, which growth must leave as they are."""
     if isinstance(output, torch.Tensor):
@@ -98,14 +98,10 @@ def output_tensors(output: Any, depth: int = 8) -> Iterator[torch.Tensor]:
         return
     items: Any = ()
     if isinstance(output, Mapping):
-        items = output.values()
-        if is_from(output, "transformers") and any("logits" in key for key in output):
-            # Beside logits, transformers models return views of their insides, which widen with them.
-            inside = ("hidden_state", "attentions", "past_key_values")
-            items = [item for key, item in output.items() if not any(word in key for word in inside)]
+        items = results_in(output) if is_transformers(output) else output.values()
     elif isinstance(output, tuple | list):
         items = output
-    elif not isinstance(output, nn.Module | type) and not is_from(output, "transformers"):
+    elif not isinstance(output, nn.Module | type) and not is_transformers(output):
         items = getattr(output, "__dict__", {}).values()
     for item in items if depth else ():
         yield from output_tensors(item, depth - 1)

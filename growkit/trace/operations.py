@@ -4,6 +4,8 @@ from functools import lru_cache
 from types import BuiltinFunctionType
 from typing import Any
 
+from growkit.torch_private import is_operator
+
 _DUNDERS = {
     "truediv": "div",
     "itruediv": "div",
@@ -25,7 +27,7 @@ def operation_name(function: Any) -> str:
     name: str = getattr(function, "__name__", type(function).__name__)
     if name == "__get__":
         return getattr(function.__self__, "__name__", "property")
-    if type(function).__module__ == "torch._ops":
+    if is_operator(function):
         return str(function).removesuffix(".default")
     module = getattr(function, "__module__", None) or "torch"
     if module.partition(".")[0] != "torch":

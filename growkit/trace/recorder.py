@@ -21,13 +21,15 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from growkit.errors import TraceError, first_line
+from growkit.errors import Attempt, TraceError, refusing
+from growkit.torch_private import buffers_of, parameters_of, view_base, watching_modules
 from growkit.trace import attributes
-from growkit.trace.borrow import borrowed, named_tensors, tensors_in
 from growkit.trace.example import Example, output_tensors
 from growkit.trace.operations import operation_name
+from growkit.trace.restore import restoring
 from growkit.trace.shortcut import NeedsValues, Shortcut
-from growkit.trace.sizes import Arithmetic, AxisOf, Guard, GuardLog, Traced, logging_guards, plain, traced
+from growkit.trace.sizes import Arithmetic, AxisOf, Guard, GuardLog, Traced, logging_guards, traced
+from growkit.trace.tensors import named_tensors, tensors_in
 
 # They return no tensor, yet depend on every entry of one.
 _READS_ALL = frozenset({"setitem", "tolist", "numpy", "array", "dlpack"})
@@ -46,6 +48,11 @@ class Trace:
     modules: list[tuple[str, nn.Module]]
     parameters: list[str]
 
+    @property
+    def unused(self) -> list[str]:
+        used = {node.target for node in self.graph.find_nodes(op="get_attr")}
+        return [name for name in self.parameters if name not in used]
+
 
 class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, whole: Collection[type], shortcut: Shortcut | None) -> None:
@@ -57,10 +64,10 @@ class _Recorder(TorchFunctionMode):
         self.log = GuardLog()
         self.called: set[str] = set()
         self.modules = attributes.walk(model)
-        parameters = tensors_in(self.modules, "_parameters")
+        parameters = tensors_in(self.modules, parameters_of)
         self.parameters = list(parameters)
         self.state_names = {
-            id(t): name for name, t in (parameters | tensors_in(self.modules, "_buffers")).items()
+            id(t): name for name, t in (parameters | tensors_in(self.modules, buffers_of)).items()
         }
         self.state_nodes: dict[str, fx.Node] = {}
         self.module_paths = {id(module): path for path, module in self.modules}
@@ -75,14 +82,7 @@ class _Recorder(TorchFunctionMode):
         for tensor in example.tensors():
             self._bind(tensor, self._add("placeholder", f"input_{len(self.graph.nodes)}", "input"))
         with ExitStack() as stack:
-            hooks = nn.modules.module
-            stack.enter_context(hooks.register_module_forward_pre_hook(self._enter_module))
-            handle = hooks.register_module_forward_hook(
-                self._leave_module, with_kwargs=True, always_call=True
-            )
-            stack.enter_context(handle)
-            # The handle leaves this entry behind, and torch.compile would warn about it ever after.
-            stack.callback(hooks._global_forward_hooks_with_kwargs.pop, handle.id, None)
+            stack.enter_context(watching_modules(self._enter_module, self._leave_module))
             stack.enter_context(self._watching_autograd_functions())
             stack.enter_context(logging_guards(self.log))
             stack.enter_context(self)
@@ -129,8 +129,8 @@ class _Recorder(TorchFunctionMode):
         node = self._add("call_function", func, name.rpartition(".")[2], args, kwargs)
         node.meta.update(operation=name, ordinal=self.calls[name], numbers=numbers)
         if isinstance(result, torch.Tensor):
-            if is_in_place and (base := self.nodes.get(id(result._base))) and base[0]() is result._base:
-                node.meta["writes_into"] = base[1]
+            if is_in_place and (base := self._known(view_base(result))):
+                node.meta["writes_into"] = base
             self._bind(result, node)
             return
         node.meta["results"] = []
@@ -154,10 +154,13 @@ class _Recorder(TorchFunctionMode):
         self.nodes[id(tensor)] = (weakref.ref(tensor), node)
         return node
 
-    def _node(self, tensor: torch.Tensor) -> fx.Node:
+    def _known(self, tensor: torch.Tensor | None) -> fx.Node | None:
         known = self.nodes.get(id(tensor))
-        if known is not None and known[0]() is tensor:
-            return known[1]
+        return known[1] if known is not None and known[0]() is tensor else None
+
+    def _node(self, tensor: torch.Tensor) -> fx.Node:
+        if known := self._known(tensor):
+            return known
         name = self.state_names.get(id(tensor))
         if name is None:
             node = self._add("get_attr", "_unknown", "unknown")
@@ -261,11 +264,10 @@ def _trace_training(recorder: _Recorder, example: Example, trace: Trace) -> None
     paths = [path for path in paths if path in recorder.called]
     nodes, guards, called = len(trace.graph.nodes), len(trace.guards), set(recorder.called)
     set_training(model, paths)
-    try:
+    outputs = []
+    # Train mode often needs targets; the parameters then count as unused.
+    with Attempt("tracing in train mode"):
         outputs = recorder.run(example)
-    except Exception:
-        # Train mode often needs targets; the parameters then count as unused.
-        outputs = []
     if outputs and any(name in recorder.state_nodes for name in untouched):
         trace.outputs += outputs
         trace.train_modules = paths
@@ -290,16 +292,12 @@ def trace_model(model: nn.Module, example: Example, whole: Collection[type] = ()
 
 
 def _trace(model: nn.Module, example: Example, whole: Collection[type], shortcut: Shortcut | None) -> Trace:
-    with borrowed(model) as owners:
+    with restoring(model) as owners:
         numbers = attributes.numbers_of(owners, label=True)
         recorder = _Recorder(model, whole, shortcut)
-        try:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in example.tensors())
+        with refusing(TraceError, f"the model does not run on inputs of shape {shapes}"):
             outputs = recorder.run(example)
-        except Exception as error:
-            shapes = ", ".join(str([plain(size) for size in t.shape]) for t in example.tensors())
-            raise TraceError(
-                f"the model does not run on inputs of shape {shapes} ({first_line(error)})"
-            ) from error
         if not outputs:
             raise TraceError("the model returns no tensor, so there is nothing to keep the same")
         trace = Trace(

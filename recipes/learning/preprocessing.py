@@ -85,8 +85,8 @@ def _of_timm(settings: dict[str, Any]) -> Preprocessing:
 def _of_torchvision(model: nn.Module) -> Preprocessing | None:
     from torchvision.models import get_model_weights
 
-    from growkit.history import history_of
-    from growkit.store.architectures import suggest_architecture
+    from growkit.pipeline.history import history_of
+    from growkit.pipeline.recognition import suggest_architecture
 
     history = history_of(model)
     architecture = (history and history.architecture) or suggest_architecture(model)

@@ -10,9 +10,9 @@ from growkit.recipes.scenarios.tasks import Scenario, Split
 from torch import nn
 from torch.optim import Optimizer
 
-from growkit.expansion import expand, report
+from growkit.api.expand import expand, report
+from growkit.reporting.report import Report
 from growkit.sparse.gate import State
-from growkit.summary import Report
 
 Batches = list[tuple[torch.Tensor, torch.Tensor]]
 

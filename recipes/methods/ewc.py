@@ -11,9 +11,9 @@ from growkit.recipes.methods.base import Batches, Method, Setup
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
-from growkit.expansion import carry
+from growkit.api.carry import carry
+from growkit.reporting.report import Report
 from growkit.sparse.gate import State, section
-from growkit.summary import Report
 
 # Per-sample gradients are taken for about this many numbers at a time.
 _CHUNK_NUMBERS = 2**22

@@ -8,10 +8,10 @@ import torch
 from growkit.recipes.methods.base import Batches, Setup
 from growkit.recipes.methods.sparsegrow import SparseGrowMethod
 
-from growkit.expansion import carry
+from growkit.api.carry import carry
+from growkit.reporting.report import Report
 from growkit.sparse.gate import State, section
 from growkit.sparse.pruner import cutoff
-from growkit.summary import Report
 
 
 class PackNet(SparseGrowMethod):

@@ -8,10 +8,10 @@ from growkit.recipes.methods.base import Batches, Method, Setup
 from growkit.recipes.networks import head_of
 from torch import nn
 
+from growkit.reporting.report import Report
+from growkit.sparse.freezing import tracking_norms
 from growkit.sparse.gate import State
 from growkit.sparse.sparsegrow import SparseGrow
-from growkit.sparse.freezing import tracking_norms
-from growkit.summary import Report
 
 # The density is reached after this share of a task; the rest of it tunes what is left.
 _RAMP_SHARE = 0.6

@@ -7,9 +7,9 @@ from growkit.recipes.methods.base import Batches, Method
 from torch import nn
 
 from growkit.apply.modules import copy_with
-from growkit.history import History, history_of
+from growkit.pipeline.history import History, history_of
+from growkit.sources.replay import replay
 from growkit.sparse.gate import State, section
-from growkit.store.replay import replay
 
 
 def _steps(model: nn.Module) -> tuple[Any, ...]:

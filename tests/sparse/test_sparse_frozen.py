@@ -47,7 +47,9 @@ def test_preserved_weights_keep_their_bits_through_growth(optimizer, kind, mode,
     torch.manual_seed(seed)
     build, shape = KINDS[kind]
     model, data = build(), task(seed, shape)
-    sparse = growkit.SparseGrow(model, OPTIMIZERS[optimizer](model.parameters()), threshold_mode=mode, **pressure)
+    sparse = growkit.SparseGrow(
+        model, OPTIMIZERS[optimizer](model.parameters()), threshold_mode=mode, **pressure
+    )
     train(sparse, data, 3)
     sparse.end_task()
     kept = preserved_bytes(sparse)

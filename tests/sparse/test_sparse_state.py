@@ -8,8 +8,8 @@ from safetensors import safe_open
 from sparse_support import KINDS, assert_same, convnet, network, preserved_bytes, sgd, task, train, weights
 
 import growkit
-from growkit.store.loading import read_extras
-from growkit.store.saving import write_checkpoint
+from growkit.sources.loading import read_extras
+from growkit.sources.saving import write_checkpoint
 
 VARIANTS = {
     "ramp": lambda m: growkit.SparseGrow(m, sgd(m), 3e-3),

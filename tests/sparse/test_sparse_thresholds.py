@@ -34,7 +34,9 @@ def test_learned_threshold_gradients_match_autograd(layer, shape, axis):
     layer, x, alpha, rate = layer.double(), torch.randn(shape).double(), 0.03, 1e-3
     # Wide enough to reach all three parts of the stand-in derivative.
     latent = layer.weight.detach().normal_(std=0.9).clone()
-    sparse = growkit.SparseGrow(layer, torch.optim.SGD(layer.parameters(), rate), alpha, threshold_mode="learned")
+    sparse = growkit.SparseGrow(
+        layer, torch.optim.SGD(layer.parameters(), rate), alpha, threshold_mode="learned"
+    )
     pruner = sparse.pruners["weight"]
     start = pruner.threshold.detach().uniform_(0.1, 0.5).clone().requires_grad_()
     assert start.shape[axis] == start.numel() == 6
@@ -179,7 +181,9 @@ def test_the_head_rows_of_classes_still_to_come_stay_empty():
 
 @pytest.mark.parametrize("mode", ["ramp", "learned"])
 @pytest.mark.parametrize("unscales_first", [False, True])
-def test_a_fused_optimizer_under_a_scaler_moves_thresholds_as_a_plain_one_and_skips_alike(mode, unscales_first):
+def test_a_fused_optimizer_under_a_scaler_moves_thresholds_as_a_plain_one_and_skips_alike(
+    mode, unscales_first
+):
     def thresholds(factors, scaler):
         torch.manual_seed(0)
         model, (x, y) = network(), task(0)

@@ -1,0 +1,1 @@
+"""The public verbs. Each is a short function over the pipeline."""

@@ -1,0 +1,123 @@
+"""Grow a checkpoint from file to file."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+import growkit.api.storage  # noqa: F401  (registers the readers)
+from growkit.errors import CheckpointError
+from growkit.integrations.transformers import has_config
+from growkit.limits import check_memory
+from growkit.pipeline.analysis import core_of
+from growkit.pipeline.growth import commit, prepare
+from growkit.plan.request import Request
+from growkit.reporting.report import Report
+from growkit.sources import saving, sharded
+from growkit.sources.naming import is_factory
+from growkit.sources.opening import open_source
+from growkit.steps import Growth, kind_of
+from growkit.store.readers import kind_in
+from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
+
+
+class Result(NamedTuple):
+    report: Report
+    path: Path
+    # The Python call that loads it.
+    loader: str
+
+
+def expand_source(
+    name: str,
+    request: Request,
+    output: Path | None,
+    *,
+    model: str | None = None,
+    shapes: Sequence[Sequence[int]] = (),
+    dtype: str | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+) -> Result:
+    kind_of(request)
+    if output is not None and not dry_run:
+        _check_output(output, Path(name), force)
+    source = open_source(name, model, shapes, lazy=True)
+    if kind := kind_in(source.stored_notes):
+        raise CheckpointError(f"{name} is a {kind} model, and would lose that; grow it while it trains")
+    if source.extras:
+        source.notes.append("the masks and training state beside the model are not carried over")
+    output = output or _beside(name, is_folder=has_config(source.model))
+    if not dry_run:
+        _check_output(output, source.path, force)
+    core = core_of(source.model)
+    if dtype:
+        source.notes += _convert(core, getattr(torch, dtype))
+    growth = prepare(core, replace(request, example=source.example, inplace=True))
+    growth.report.notes[:0] = source.notes
+    commit(core, growth)
+    if dry_run and is_lazy(core):
+        growth.confirm(core)
+    is_native = not dry_run and _write(core, growth, source.path, output)
+    loader = f"{type(core).__name__}.from_pretrained" if is_native else "growkit.load"
+    own_class = ", model=<your model at its original size>" if model and is_factory(model) else ""
+    return Result(growth.report, output, f"{loader}({str(output)!r}{own_class})")
+
+
+def _write(model: nn.Module, growth: Growth, source: Path, output: Path) -> bool:
+    """Say if stock transformers loads the result."""
+    if is_lazy(model):
+        try:
+            sharded.write_lazily(model, source, output, growth.confirm)
+            return True
+        except sharded.NeedsMemory as reason:
+            growth.report.notes.append(f"the shards were read into memory, since {reason}")
+        check_memory(sum(parameter.numel() * parameter.itemsize for parameter in model.parameters()))
+        load_lazy(model, named_tensors(model))
+        growth.confirm(model)
+    is_native = saving.write(model, output, companions=source.parent)
+    if has_config(model) and not is_native and output.is_dir():
+        growth.report.notes.append("the config can't state this model, so the folder is in growkit's format")
+    return is_native
+
+
+def _beside(name: str, is_folder: bool) -> Path:
+    """Next to the file or folder that the user named; for a hub id, in the working folder."""
+    given = Path(name)
+    if given.is_dir():
+        base = given.absolute() if given.name else given.resolve()
+        base = base.resolve() if base.name == ".." else base
+    else:
+        base = (
+            given.with_name(given.name.partition(".safetensors")[0]) if given.exists() else Path(given.name)
+        )
+        base = base.with_suffix("") if given.exists() and base == given else base
+    return base.with_name(f"{base.name}-grown{'' if is_folder else '.safetensors'}")
+
+
+def _check_output(output: Path, source: Path, force: bool) -> None:
+    try:
+        exists = output.exists()
+    except OSError as error:
+        raise CheckpointError(f"can't write {output}: {error.strerror}") from error
+    if exists and source.exists() and output.samefile(source):
+        raise CheckpointError(f"{output} is the input, which growkit never writes over")
+    saving.check_target(output)
+    if output.is_file() and not force:
+        raise CheckpointError(f"{output} exists; pass --force to replace it, or choose another name with -o")
+
+
+def _convert(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """Like `model.to`, except that tables which a model keeps in float32 on purpose are not rounded."""
+    stored, narrowed = model.state_dict().keys(), False
+    own = next(model.parameters()).dtype
+    is_pretrained, converted = has_config(model), {}
+    for name, tensor in named_tensors(model).items():
+        if tensor.is_floating_point() and (name in stored or (tensor.dtype == own and not is_pretrained)):
+            narrowed |= torch.promote_types(tensor.dtype, dtype) != dtype
+            converted[name] = tensor.detach().to(dtype)
+    swap_tensors(model, converted)
+    return [f"the weights were first rounded to {dtype}, and the differences are from there"] * narrowed

@@ -1,0 +1,40 @@
+"""`save` and `load`."""
+
+import warnings
+from pathlib import Path
+
+from torch import nn
+
+import growkit.sparse.routed_model  # noqa: F401  (registers its reader)
+from growkit.sources.opening import open_source
+from growkit.sources.saving import write
+from growkit.store.files import PathLike
+from growkit.store.readers import READERS, kind_in
+
+
+def save(model: nn.Module, path: PathLike) -> None:
+    """Write the model so that `load` brings it back, grown or not. A failed write leaves `path` as it was.
+
+    A path that ends in .safetensors becomes one file. Any other becomes a new folder; for a transformers
+    model whose config can state its widths, that is an ordinary folder for `from_pretrained`.
+    """
+    write(model, Path(path))
+
+
+def load(path: PathLike, model: nn.Module | str | None = None) -> nn.Module:
+    """Return the model in a file, a folder or on the hub: in eval mode, with the stored dtypes.
+
+    Args:
+        path: What `save` or `growkit expand` wrote, or any checkpoint that `growkit expand` takes.
+        model: Needed for your own class: an instance built at its original size, which is left as it is.
+            A name, as for `--model`, works too.
+
+    Raises:
+        GrowkitError: The file can't be read, or does not fit the model in every key and shape.
+    """
+    source = open_source(path, model)
+    if source.is_partial:
+        warnings.warn(source.notes[-1], stacklevel=2)
+    if kind := kind_in(source.stored_notes):
+        return READERS[kind](source.model, source.extras, source.stored_notes)
+    return source.model

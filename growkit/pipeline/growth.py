@@ -1,0 +1,58 @@
+"""The two halves of a growth: prove it while the model is unchanged, then put it into effect."""
+
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from growkit.apply.modules import copy_with
+from growkit.apply.optimizer import carry_optimizer, check_optimizer
+from growkit.integrations.wrappers import refresh_wrappers, unwrap
+from growkit.pipeline.analysis import core_of
+from growkit.pipeline.history import History, describe_inputs, history_of
+from growkit.pipeline.recognition import suggest_architecture
+from growkit.plan.request import Request
+from growkit.steps import Growth, Trial, kind_of
+from growkit.trace.lazy import LazyTensor
+from growkit.trace.restore import restoring
+from growkit.trace.tensors import is_lazy, load_lazy
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(model: nn.Module, request: Request) -> Growth:
+    """Trace, couple, plan, apply and verify. The model is left as it was."""
+    kind, core = kind_of(request), core_of(model)
+    with restoring(core):
+        return kind.propose(Trial(core, request))
+
+
+def commit(model: Model, growth: Growth) -> Model:
+    """Everything that can be refused is, before anything changes.
+
+    A model whose weights are on disk stays so, and is confirmed by whoever writes it.
+    """
+    core, request, step, tensors = unwrap(model), growth.request, growth.step, growth.tensors
+    parameters = dict(core.named_parameters()) if request.optimizer is not None else {}
+    if request.optimizer is not None:
+        check_optimizer(request.optimizer, parameters, step)
+    history = history_of(core) or History(suggest_architecture(core))
+    grown: Any = model
+    if not request.inplace:
+        grown, tensors = copy_with(model, tensors), {}
+    elif not is_lazy(core):
+        with restoring(core):
+            step.install(core, tensors)
+            growth.confirm(core)
+        load_lazy(core, tensors)
+        tensors = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, LazyTensor)}
+    step.install(unwrap(grown), tensors)
+    if not request.inplace:
+        growth.confirm(unwrap(grown))
+    refresh_wrappers(grown)
+    inputs = history.inputs if history.steps else describe_inputs(request.example)
+    history = replace(history, steps=(*history.steps, step), inputs=inputs, report=asdict(growth.report))
+    history.attach(unwrap(grown))
+    if request.optimizer is not None:
+        carry_optimizer(request.optimizer, parameters, dict(unwrap(grown).named_parameters()), step)
+    return grown

@@ -1,0 +1,73 @@
+"""The report of one growth."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from growkit.reporting.tables import grown_table, held_table
+
+
+@dataclass(frozen=True)
+class GroupChange:
+    name: str
+    before: int
+    after: int
+    asked: int
+    step: int
+    held: str | None
+    cause: str | None
+
+    @property
+    def granularity(self) -> int:
+        """The least number of channels by which the group can grow; 0 if it is held."""
+        return self.step
+
+
+@dataclass
+class Report:
+    """What one call of `expand` did. Print it, or read its fields."""
+
+    strategy: str
+    init: str
+    groups: list[GroupChange]
+    parameters_before: int
+    parameters_after: int
+    # The largest change of an output, relative to its scale, in float32 or better.
+    difference: float
+    # The same once the new weights are rounded to a 16-bit dtype, if the model has one.
+    stored_difference: float | None = None
+    layers: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    # What was added, for growth that the table of groups doesn't show.
+    description: str = ""
+
+    @staticmethod
+    def from_dict(data: dict[str, Any]) -> Report:
+        return Report(**{**data, "groups": [GroupChange(**group) for group in data["groups"]]})
+
+    def __str__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=100).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+    def __rich_console__(self, console: Console, options: Any) -> Iterator[RenderableType]:
+        grown = [group for group in self.groups if group.after != group.before]
+        if grown:
+            yield grown_table(grown)
+        if self.description:
+            yield Text(self.description)
+        if held := [(group.name, group.before, group.held) for group in self.groups if group.held]:
+            yield held_table(held)
+        share = self.parameters_after / max(self.parameters_before, 1) - 1
+        yield Text(f"Parameters: {self.parameters_before:,} -> {self.parameters_after:,} ({share:+.1%})")
+        verdict = "not exact: random init changes the function" if self.init == "random" else "exact"
+        yield Text(f"Output difference: {self.difference:.1e} of the output's scale ({verdict})")
+        if self.stored_difference is not None:
+            yield Text(f"After rounding to the stored dtype: {self.stored_difference:.1e}")
+        yield from (Text(f"Note: {note}") for note in self.notes)

@@ -1,0 +1,73 @@
+"""Groups of channels as tables for a terminal."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from growkit.errors import some
+
+
+def plain_table(*columns: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(
+            column,
+            justify="right" if column in ("Groups", "Width", "Granularity") else "left",
+            overflow="fold",
+        )
+    return table
+
+
+def grown_table(groups: Sequence[Any]) -> Table:
+    alike: dict[tuple[int, int, int, int], list[str]] = defaultdict(list)
+    for group in groups:
+        alike[group.before, group.after, group.asked, group.granularity].append(group.name)
+    table = plain_table("Groups", "Width", "Rounding", "Grown")
+    for (before, after, asked, granularity), names in alike.items():
+        rounding = (
+            ""
+            if after - before == asked
+            else f"+{asked} to +{after - before}" + f" (granularity {granularity})" * (granularity > 1)
+        )
+        table.add_row(str(len(names)), f"{before} -> {after}", rounding, Text(some(names, 2)))
+    return table
+
+
+def group_tables(groups: Sequence[Any]) -> Iterator[Table]:
+    """The groups of an analysis. Those that differ only in a block's number share a row."""
+    alike: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
+    for group in groups:
+        if not group.held:
+            alike[_without_numbers(group.name), group.width, group.granularity].append(group)
+    table = plain_table("Groups", "Width", "Granularity", "Can grow")
+    for (_, width, granularity), members in alike.items():
+        table.add_row(
+            str(len(members)), str(width), str(granularity), Text(some([g.name for g in members], 2))
+        )
+    if alike:
+        yield table
+    if held := [(group.name, group.width, group.held) for group in groups if group.held]:
+        yield held_table(held)
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"\d+", "", text)
+
+
+def held_table(held: Sequence[tuple[str, int, str]]) -> Table:
+    """Groups whose reasons differ only in a block's number share a row."""
+    alike: dict[str, list[tuple[str, int, str]]] = defaultdict(list)
+    for group in held:
+        alike[_without_numbers(group[2])].append(group)
+    table = plain_table("Groups", "Width", "Held", "Why")
+    for groups in alike.values():
+        widths = sorted({width for _, width, _ in groups})
+        shown = str(widths[0]) if len(widths) == 1 else f"{widths[0]}..{widths[-1]}"
+        table.add_row(
+            str(len(groups)), shown, Text(some([name for name, _, _ in groups], 1)), Text(groups[0][2])
+        )
+    return table

@@ -1,0 +1,84 @@
+"""Example inputs for a model that came from a file."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from growkit.errors import Attempt, RequestError
+from growkit.integrations import timm, torchvision
+from growkit.integrations.transformers import has_config
+from growkit.integrations.transformers_inputs import inputs_for
+from growkit.pipeline.history import History, InputSpec, history_of, make_inputs
+from growkit.torch_private import Convolution
+from growkit.trace.example import Example
+from growkit.trace.restore import restoring
+from growkit.verify.precision import promote
+from growkit.verify.reference import widen_example
+
+_TOKENS = 7
+
+
+def example_for(model: nn.Module, shapes: Sequence[Sequence[int]] = ()) -> Example:
+    """Inputs of the given shapes, or else those that the model was grown with, or else a guess."""
+    history = history_of(model) or History()
+    if shapes:
+        candidates = list(_of_shapes(model, shapes))
+    elif has_config(model):
+        candidates = list(map(Example.of, inputs_for(model)))
+    elif history.inputs:
+        candidates = [make_inputs(history.inputs)]
+        for step in history.steps:
+            candidates = [widen_example(candidates[0], step)]
+    else:
+        candidates = list(_guesses(model))
+    weight = next(model.parameters(), torch.empty(0))
+    candidates = [c.to(weight.dtype).map(lambda tensor: tensor.to(weight.device)) for c in candidates]
+    chosen = candidates[0] if len(candidates) == 1 else next((c for c in candidates if _runs(model, c)), None)
+    if chosen is None and not shapes:
+        raise RequestError("can't tell what input this model takes; give --input-shape, such as 1,3,224,224")
+    return chosen or candidates[0]
+
+
+def _runs(model: nn.Module, example: Example) -> bool:
+    with restoring(model), Attempt("a guess at the model's input") as attempt:
+        promote(model, example).run(model)
+    return not attempt.error
+
+
+def _of_shapes(model: nn.Module, shapes: Sequence[Sequence[int]]) -> Iterator[Example]:
+    takes_ids = any(isinstance(module, nn.Embedding) for module in model.modules())
+    if has_config(model):
+        example = Example((), next(inputs_for(model), {}))
+        specs = [
+            InputSpec(name, list(shape), tensor.is_floating_point())
+            for (name, tensor), shape in zip(example.kwargs.items(), shapes, strict=False)
+        ]
+        if len(specs) == len(shapes):
+            yield Example((), example.kwargs | make_inputs(specs).kwargs)
+            return
+    for is_float in (True, False) if takes_ids else (True,):
+        yield make_inputs([InputSpec(None, list(shape), is_float) for shape in shapes])
+
+
+def _guesses(model: Any) -> Iterator[Example]:
+    first: Any = next(
+        (m for m in model.modules() if any(p.ndim > 1 for p in m.parameters(recurse=False))), None
+    )
+    convolution = next((m for m in model.modules() if isinstance(m, Convolution)), None)
+    shapes: list[list[int]] = []
+    if known := timm.input_shape(model) or torchvision.input_shape(model, convolution):
+        shapes = [known]
+    elif isinstance(first, nn.Embedding):
+        yield make_inputs([InputSpec(None, [2, _TOKENS], is_float=False)])
+    elif isinstance(first, nn.RNNBase):
+        shapes = [[2, _TOKENS, first.input_size]]
+    elif isinstance(first, nn.Linear):
+        shapes = [[2, first.in_features], [2, _TOKENS, first.in_features]]
+    elif convolution:
+        shapes = [
+            [2, convolution.in_channels, *[side] * len(convolution.kernel_size)] for side in (32, 28, 64)
+        ]
+        shapes += [[1, convolution.in_channels, 224, 224]] * (len(convolution.kernel_size) == 2)
+    yield from (make_inputs([InputSpec(None, shape, is_float=True)]) for shape in shapes)

@@ -1,0 +1,86 @@
+"""Find out which model a set of weights belongs to."""
+
+import importlib
+import os
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from growkit.errors import CheckpointError, RequestError, refusing, some
+from growkit.integrations import index, timm
+from growkit.integrations.libraries import optional
+from growkit.pipeline.history import Architecture
+from growkit.sources.weights import spellings
+from growkit.store.metadata import Tensors
+
+_LIBRARIES = ("torchvision", "timm")
+
+
+def is_factory(name: str) -> bool:
+    return ":" in name and name.partition(":")[0] not in _LIBRARIES
+
+
+def from_factory(spec: str) -> nn.Module:
+    """Call `module:factory` or `path/to/file.py:factory`. Only a user names one, never a file."""
+    home, _, attribute = spec.rpartition(":")
+    folder, module = (Path(home).parent, Path(home).stem) if home.endswith(".py") else (Path(), home)
+    sys.path.insert(0, entry := os.path.abspath(folder))
+    try:
+        with refusing(RequestError, f"can't make a model from {spec}"):
+            factory = attrgetter(attribute)(importlib.import_module(module))
+            model = factory if isinstance(factory, nn.Module) else factory()
+    finally:
+        with suppress(ValueError):
+            sys.path.remove(entry)
+    if not isinstance(model, nn.Module):
+        raise RequestError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module")
+    return model
+
+
+def named(name: str, tensors: Tensors) -> Architecture:
+    """`resnet18`, `torchvision:resnet18` or `timm:resnet18`, with the classes and channels of the weights."""
+    library, _, name = name.removeprefix("timm/").rpartition(":")
+    fitting = [match for spelling in spellings(tensors) for match in index.matches(spelling)]
+    for match in fitting:
+        if match.name == name.partition(".")[0] and library in ("", match.library):
+            return Architecture(match.library if "." not in name else "timm", name, match.options)
+    library = library or next((found for found in _LIBRARIES if index.knows(f"{found}:{name}")), "")
+    if not library and name in optional("torchvision.models").list_models():
+        library = "torchvision"
+    if not library and not optional("timm").is_model(name):
+        raise RequestError(
+            f"neither torchvision nor timm has a model {name!r}; for your own, give module:factory"
+        )
+    library = library or "timm"
+    found = (index.options_for(f"{library}:{name}", spelling) for spelling in spellings(tensors))
+    return Architecture(library, name, next(filter(None, found), {}))
+
+
+def from_timm_config(settings: dict[str, Any], tensors: Tensors) -> Architecture:
+    name, defaults, options = timm.read_config(settings)
+    architecture = named(f"timm:{name}", tensors)
+    return replace(architecture, options=defaults | architecture.options | options)
+
+
+def inferred(tensors: Tensors, path: Path) -> Architecture:
+    """The best match by keys and shapes, if the grown weights would be right for every other match too."""
+    found = next(filter(None, map(index.matches, spellings(tensors))), None)
+    if not found:
+        raise CheckpointError(
+            f"can't tell which model {path} is: its keys ({some(list(tensors), 2)}) and shapes match no "
+            "torchvision or timm model exactly; name it with --model NAME or --model module:factory"
+        )
+    labels = [f"{match.library}:{match.name}" for match in found]
+    if len({match.plan for match in found}) > 1:
+        raise CheckpointError(
+            f"{path} fits several models that would grow differently; choose one with --model: "
+            + ", ".join(labels)
+        )
+    return Architecture(
+        found[0].library, found[0].name, found[0].options, inferred=True, alternatives=labels[1:]
+    )

@@ -1,0 +1,191 @@
+"""Open a checkpoint file, a model folder or a hub id as a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from growkit.apply.modules import copy_with
+from growkit.errors import CheckpointError, some
+from growkit.integrations import hub, timm
+from growkit.pipeline.analysis import core_of
+from growkit.pipeline.history import Architecture, History, history_of
+from growkit.pipeline.recognition import suggest_architecture
+from growkit.sources import naming, sharded
+from growkit.sources.architectures import build
+from growkit.sources.correction import replanned
+from growkit.sources.examples import example_for
+from growkit.sources.pretrained import read_pretrained
+from growkit.sources.replay import assign, fitted, replay
+from growkit.sources.weights import check_growable, check_numbers, read_json, read_weights, without_wrappers
+from growkit.store import metadata
+from growkit.store.files import PICKLE_SUFFIXES, PathLike
+from growkit.store.metadata import Tensors
+from growkit.store.writing import INDEX
+from growkit.trace.example import Example
+
+_SIZES = ("num_classes", "in_chans")
+_USUAL_NAMES = (
+    "growkit.safetensors",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+@dataclass
+class Source:
+    model: nn.Module
+    # The file that the weights came from, or their index.
+    path: Path
+    shapes: Sequence[Sequence[int]] = ()
+    notes: list[str] = field(default_factory=list)
+    # What was stored beside the model: tensors, and JSON.
+    extras: Tensors = field(default_factory=dict)
+    stored_notes: dict[str, Any] = field(default_factory=dict)
+    # Some of the file's weights have no place in the model; the last note names them.
+    is_partial: bool = False
+
+    @cached_property
+    def example(self) -> Example:
+        return example_for(core_of(self.model), self.shapes)
+
+
+def locate(source: PathLike) -> Path:
+    """The weights file, or index of shards, that a source stands for."""
+    path = Path(source)
+    try:
+        if not path.exists() and isinstance(source, str) and hub.is_hub_id(source):
+            path = hub.download(source)
+        if not path.is_dir():
+            return path
+        usual = [path / name for name in _USUAL_NAMES if (path / name).exists()]
+        found = usual[:1] or [
+            f for f in sorted(path.iterdir()) if f.suffix in (".safetensors", *PICKLE_SUFFIXES)
+        ]
+    except OSError as error:
+        raise CheckpointError(f"can't read {source}: {error.strerror}") from error
+    if len(found) != 1:
+        what = (
+            f"several weights files ({some([file.name for file in found])}); name one"
+            if found
+            else "no weights"
+        )
+        raise CheckpointError(f"{source} contains {what}")
+    return found[0]
+
+
+def open_source(
+    source: PathLike,
+    model: nn.Module | str | None = None,
+    input_shapes: Sequence[Sequence[int]] = (),
+    fallback: str | None = None,
+    *,
+    lazy: bool = False,
+) -> Source:
+    """The architecture comes from `model`, growkit's metadata, config.json, `fallback`, the shapes.
+
+    With `lazy`, the large weights of a sharded transformers folder stay on disk.
+    """
+    path, notes = locate(source), []
+    if lazy and model is None and path.name == INDEX and "model_type" in _settings(path):
+        try:
+            return Source(sharded.open_lazily(path), path, input_shapes)
+        except sharded.NeedsMemory as reason:
+            notes = [f"the shards were read into memory, since {reason}"]
+    weights = read_weights(path)
+    record = metadata.decode(weights.metadata, path, History.from_dict)
+    tensors, extras = metadata.split_extras(weights.tensors)
+    if record is None:
+        check_growable(tensors, path)
+        check_numbers(tensors, path)
+    settings = _settings(path) if model is None and record is None else {}
+    if "model_type" in settings:
+        pretrained, left = read_pretrained(settings, without_wrappers(tensors), path.parent)
+        return Source(pretrained, path, input_shapes, notes + weights.notes + left, is_partial=bool(left))
+    if model is None and record is None and not timm.is_config(settings):
+        model = fallback
+    record = record or metadata.Record(History())
+    if isinstance(model, str) and naming.is_factory(model):
+        model = naming.from_factory(model)
+    architecture = _architecture(model, record, settings, tensors, path)
+    if architecture is None:
+        assert isinstance(model, nn.Module)
+        model = copy_with(model, {})
+    else:
+        model = build(architecture, tensors)
+    restore(core_of(model), record, tensors, architecture)
+    notes = weights.notes + ([_assumption(architecture)] if architecture and architecture.inferred else [])
+    return Source(model.eval(), path, input_shapes, notes, extras, record.notes)
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    config = path.with_name("config.json")
+    return read_json(config) if config.is_file() else {}
+
+
+def _architecture(
+    model: nn.Module | str | None,
+    record: metadata.Record[History],
+    settings: dict[str, Any],
+    tensors: Tensors,
+    path: Path,
+) -> Architecture | None:
+    """None if the user has built the model."""
+    stored = record.history.architecture
+    if isinstance(model, str):
+        architecture = naming.named(model, tensors)
+        # The file's shapes are those after growth, and the model is built as it was before.
+        sizes = {key: value for key, value in stored.options.items() if key in _SIZES} if stored else {}
+        options = {
+            key: value for key, value in architecture.options.items() if not (stored and key in _SIZES)
+        }
+        return replace(architecture, options=options | sizes)
+    if model is not None:
+        core_of(model)
+        return None
+    if stored:
+        return stored
+    if record.class_name:
+        raise CheckpointError(
+            f"{path} contains a {record.class_name[:100]}, which growkit can't build by name; build it at "
+            "its original size and pass it as model=, or as --model module:factory"
+        )
+    if timm.is_config(settings):
+        return naming.from_timm_config(settings, tensors)
+    return naming.inferred(tensors, path)
+
+
+def _assumption(architecture: Architecture) -> str:
+    text = f"the weights were taken for {architecture}"
+    if architecture.alternatives:
+        text += f"; they also fit {some(architecture.alternatives)}, which grow alike (choose with --model)"
+    return text
+
+
+def restore(
+    model: nn.Module, record: metadata.Record[History], tensors: Tensors, built_as: Architecture | None
+) -> None:
+    """Bring a model, in place, to the stored size and weights. It may have made the first steps already."""
+    own, stored = history_of(model) or History(), record.history
+    done = len(own.steps) if record.class_name else 0
+    if own.steps[:done] != stored.steps[:done]:
+        raise CheckpointError(
+            "the model has grown in another way than the file; build it at its original size"
+        )
+    steps, size = stored.steps[done:], sum(tensor.numel() for tensor in tensors.values())
+    is_corrected = stored.architecture and stored.architecture.inferred and built_as != stored.architecture
+    architecture = built_as or own.architecture
+    if architecture is None and not own.steps:
+        architecture = suggest_architecture(model) or (None if is_corrected else stored.architecture)
+    if is_corrected and not done:
+        steps = replanned(model, stored, size)
+    else:
+        replay(model, steps, size)
+    assign(model, fitted(model, tensors), record.buffer_dtypes)
+    confirmed = built_as is not None or own.confirmed
+    History(architecture, confirmed, (*own.steps, *steps), stored.inputs or own.inputs).attach(model)

@@ -1,0 +1,74 @@
+"""Every use of torch's private names, so that a new release of torch is checked in one place."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import nn
+
+Convolution = nn.modules.conv._ConvNd
+RunningNorm = nn.modules.batchnorm._NormBase
+without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+
+# A module's own dictionaries, which the public iterators are too slow for and can't change.
+Registry = Callable[[nn.Module], dict[Any, Any]]
+parameters_of: Registry = attrgetter("_parameters")
+buffers_of: Registry = attrgetter("_buffers")
+children_of: Registry = attrgetter("_modules")
+pre_hooks_of: Registry = attrgetter("_forward_pre_hooks")
+view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+
+
+def copy_registries(module: nn.Module) -> None:
+    state = vars(module)
+    for name in ("_parameters", "_buffers", "_modules", "_forward_hooks"):
+        state[name] = state[name].copy()
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def refresh_flat_weights(module: nn.RNNBase) -> None:
+    module._init_flat_weights()
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    return module._modules.get("_orig_mod")
+
+
+def may_have_compiled() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def operator_of(target: Any) -> Any:
+    return target._opoverload if isinstance(target, torch.library.CustomOpDef) else target
+
+
+def is_operator(function: Any) -> bool:
+    return type(function).__module__ == "torch._ops"
+
+
+def load_current_state(model: nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+    """Without their own version numbers, some modules take the keys for those of an old release."""
+    versioned: Any = OrderedDict(state)
+    versioned._metadata = getattr(model.state_dict(), "_metadata", None)
+    model.load_state_dict(versioned)
+
+
+@contextmanager
+def watching_modules(enter: Callable[..., None], leave: Callable[..., None]) -> Iterator[None]:
+    hooks = nn.modules.module
+    with (
+        hooks.register_module_forward_pre_hook(enter),
+        hooks.register_module_forward_hook(leave, with_kwargs=True, always_call=True) as handle,
+    ):
+        try:
+            yield
+        finally:
+            # The handle leaves this entry behind, and torch.compile would warn about it ever after.
+            hooks._global_forward_hooks_with_kwargs.pop(handle.id, None)

@@ -1,0 +1,130 @@
+"""Weights that exist only while an operation uses them, so that two large models never share the memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch
+from torch import fx, nn
+
+from growkit.torch_private import without_subclass_dispatch
+from growkit.trace.operations import operation_name
+
+# Below this many entries a tensor is not worth making twice.
+LARGE = 2**16
+# A block of this many entries stays in the processor's cache between its conversion and its use.
+_BLOCK = 2**17
+_DESCRIBING = frozenset(
+    """
+    shape size dim ndim numel len dtype device layout itemsize hash requires_grad is_floating_point
+    is_complex is_cuda is_meta is_leaf is_nested
+    """.split()  # noqa: SIM905
+)
+
+
+class LazyTensor(torch.Tensor):
+    """It has a shape, dtype and device, and calls `make` for its values, which may be of another dtype."""
+
+    make: Callable[[], torch.Tensor]
+
+    @staticmethod
+    def of(
+        shape: Sequence[int], dtype: torch.dtype, device: torch.device, make: Callable[[], torch.Tensor]
+    ) -> LazyTensor:
+        lazy = torch.zeros((), dtype=dtype, device=device).expand(*shape).as_subclass(LazyTensor)
+        lazy.make = make
+        return lazy
+
+    def load(self) -> torch.Tensor:
+        return self.make().to(self.dtype)
+
+    def load_last(self) -> torch.Tensor:
+        """The values, for the last time: whatever they were made from can then be freed."""
+        values = self.load()
+        del self.make
+        # FSDP resizes the storage of a parameter, which numpy's and a file's don't allow.
+        return values if values.untyped_storage().resizable() else values.clone()
+
+    @contextmanager
+    def loaded(self) -> Iterator[torch.Tensor]:
+        """Inside, the values are made only once."""
+        make, values = self.make, self.make()
+        self.make = lambda: values
+        try:
+            yield values
+        finally:
+            self.make = make
+
+    def then(self, change: Callable[[torch.Tensor], None]) -> None:
+        """Change the values in place whenever they are made, which has to be anew each time."""
+        make = self.make
+
+        def changed() -> torch.Tensor:
+            change(values := make())
+            return values
+
+        self.make = changed
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operation_name(func), kwargs or {}
+        with without_subclass_dispatch():
+            if name in _DESCRIBING:
+                return func(*args, **kwargs)
+            if name == "detach":
+                return args[0]
+            if name == "to" and len(args) == 2 and isinstance(args[1], torch.dtype) and not kwargs:
+                return _cast(*args)
+            if name in ("embedding", "linear") and len(args) > 1 and isinstance(args[1], LazyTensor):
+                (x, _, *rest), kwargs = _loaded(((args[0], None, *args[2:]), kwargs))
+                if name == "linear":
+                    return _linear(x, args[1], *rest, **kwargs)
+                return func(x, narrowest(args[1]), *rest, **kwargs).to(args[1].dtype)
+            args, kwargs = _loaded((args, kwargs))
+            return func(*args, **kwargs)
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """For use in a `make`, which runs where a lazy tensor no longer loads by itself."""
+    return tensor.load() if isinstance(tensor, LazyTensor) else tensor.detach()
+
+
+def _loaded(arguments: Any) -> Any:
+    return fx.node.map_aggregate(
+        arguments, lambda item: item.load() if isinstance(item, LazyTensor) else item
+    )
+
+
+def _cast(tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
+    if dtype == tensor.dtype:
+        return tensor
+    # Going up from a dtype that rounded the values must not bring the lost digits back.
+    return LazyTensor.of(tensor.shape, dtype, tensor.device, lambda: narrowest(tensor))
+
+
+def narrowest(tensor: LazyTensor) -> torch.Tensor:
+    values = tensor.make()
+    return (
+        values if torch.promote_types(values.dtype, tensor.dtype) == tensor.dtype else values.to(tensor.dtype)
+    )
+
+
+def _linear(x: torch.Tensor, weight: LazyTensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if not x.numel():
+        return x.new_zeros(*x.shape[:-1], len(weight))
+    values = narrowest(weight)
+    if values.dtype == weight.dtype:
+        return nn.functional.linear(x, values, bias)
+    blocks = values.split(max(1, _BLOCK // values.shape[1]))
+    result = torch.cat([nn.functional.linear(x, block.to(weight.dtype)) for block in blocks], -1)
+    return result if bias is None else result + bias
+
+
+def short_lived(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Fresh memory takes longer to get from the system than to fill, unless in huge pages, as numpy's is."""
+    memory = numpy.empty(math.prod(shape) * dtype.itemsize, numpy.uint8)
+    return torch.from_numpy(memory).view(dtype).view(*shape)

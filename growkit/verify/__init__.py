@@ -1,0 +1,1 @@
+"""Run the old model and the grown one, and compare."""

@@ -1,0 +1,54 @@
+"""The precision in which models are compared, and the difference that it excuses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from growkit.trace.example import Example
+from growkit.trace.recorder import Trace
+from growkit.trace.tensors import named_tensors, swap_tensors
+
+# Relative to the largest output. Real faults have been as small as 8e-4.
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
+HALF_TOLERANCE = 3e-2
+
+
+def tolerance(trace: Trace) -> float:
+    """That of the lowest precision in which the model computes anything from its inputs."""
+    varying, found = set(), [TOLERANCES[torch.float64]]
+    for node in trace.graph.nodes:
+        if node.op == "placeholder" or any(source in varying for source in node.all_input_nodes):
+            varying.add(node)
+            if "dtype" in node.meta and node.meta["dtype"].is_floating_point:
+                found.append(TOLERANCES.get(node.meta["dtype"], HALF_TOLERANCE))
+    return max(found)
+
+
+def raised(tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    is_lower = tensor.is_floating_point() and tensor.itemsize < dtype.itemsize
+    return tensor.detach().to(dtype) if is_lower else tensor
+
+
+def promote(model: nn.Module, example: Example, dtype: torch.dtype = torch.float32) -> Example:
+    """Raise the model itself, and its example, to at least this precision."""
+    pairs = ((name, tensor, raised(tensor, dtype)) for name, tensor in named_tensors(model).items())
+    swap_tensors(model, {name: new for name, old, new in pairs if new is not old})
+    return example.map(lambda tensor: raised(tensor, dtype))
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """CUDA convolutions default to TF32, whose error would pass for a fault."""
+    cudnn: Any = torch.backends.cudnn
+    backends: list[Any] = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
+    before = [backend.fp32_precision for backend in backends] if torch.cuda.is_initialized() else []
+    try:
+        for backend in backends if before else ():
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=False):
+            backend.fp32_precision = precision

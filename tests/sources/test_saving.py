@@ -1,0 +1,163 @@
+"""Saving, loading and recognising models."""
+
+import copy
+import json
+
+import pytest
+import timm
+import torch
+import torchvision
+from checks import output_difference, randomise
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import images, mlp, same_state, small_cnn
+from torch import nn
+
+import growkit
+from growkit.pipeline.history import history_of
+from growkit.sources.architectures import with_classes
+from growkit.sources.loading import load_into, read_extras
+from growkit.sources.saving import write_checkpoint
+
+X = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+
+
+def metadata(path):
+    with safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["growkit"])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torchvision.models.mobilenet_v3_small(num_classes=7),
+        lambda: torchvision.models.mnasnet0_5(),
+        lambda: timm.create_model("resnet10t", num_classes=7),
+        lambda: timm.create_model("test_vit", img_size=160),
+    ],
+)
+def test_a_library_model_reloads_by_name(make, tmp_path):
+    model = make()
+    x = torch.randn(2, 3, 160, 160)
+    grown = growkit.expand(randomise(model, x), x, 2)
+    growkit.save(grown, tmp_path / "wide.safetensors")
+    loaded = growkit.load(tmp_path / "wide.safetensors")
+    assert type(loaded) is type(model)
+    assert not loaded.training
+    assert output_difference(grown, loaded, x) == 0
+
+
+def test_a_library_model_that_was_altered_is_not_rebuilt_by_name(tmp_path):
+    model = randomise(torchvision.models.resnet18(), X)
+    model.maxpool = nn.Identity()
+    growkit.save(growkit.expand(model, X, 2), tmp_path / "wide.safetensors")
+    with pytest.raises(growkit.GrowkitError, match="model="):
+        growkit.load(tmp_path / "wide.safetensors")
+    assert output_difference(model, growkit.load(tmp_path / "wide.safetensors", model), X) < 1e-4
+
+
+def test_an_own_class_is_given_at_its_original_size_and_left_so(tmp_path):
+    grown = growkit.expand(small_cnn(), images(), 2)
+    growkit.save(grown, path := tmp_path / "wide.safetensors")
+    fresh = small_cnn()
+    assert same_state(growkit.load(path, model=fresh).state_dict(), grown.state_dict())
+    assert fresh[0].out_channels == 8
+    assert load_file(path).keys() == grown.state_dict().keys()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (lambda: mlp(3, 6, 2), "before any growth"),
+        (lambda: mlp(3, 4, 2, 2), "missing from the file: 4.weight"),
+        (lambda: mlp(3, 4, 3), "of another shape"),
+        (lambda: nn.Sequential(mlp(3, 4, 2)), "grown from a model"),
+        (lambda: growkit.expand(mlp(3, 4, 2), torch.randn(2, 3), 1), "grown in another way"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused_untouched(wrong, message, tmp_path):
+    growkit.save(growkit.expand(mlp(3, 4, 2), torch.randn(2, 3), 2), tmp_path / "wide.safetensors")
+    model = wrong()
+    state = copy.deepcopy(model.state_dict())
+    with pytest.raises(growkit.GrowkitError, match=message):
+        load_into(model, tmp_path / "wide.safetensors")
+    assert same_state(model.state_dict(), state)
+
+
+def test_mixed_dtypes_ties_and_strides_survive(tmp_path):
+    def make():
+        model = nn.Sequential(nn.Embedding(5, 4), nn.LayerNorm(4), nn.Linear(4, 5, bias=False))
+        model[2].weight = model[0].weight
+        model.register_buffer("table", torch.ones(3, 2).t())
+        model.register_buffer("unstored", torch.ones(3), persistent=False)
+        return model
+
+    model = make().bfloat16()
+    model[1].float()
+    grown = growkit.expand(model, torch.randint(5, (2, 3)), 2)
+    growkit.save(grown, path := tmp_path / "wide.safetensors")
+    loaded = growkit.load(path, make())
+    assert "2.weight" not in load_file(path)
+    assert loaded[2].weight is loaded[0].weight
+    assert same_state(loaded.state_dict(), grown.state_dict())
+    assert (loaded[1].weight.dtype, loaded.unstored.dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_extras_lie_beside_the_model(tmp_path):
+    grown = growkit.expand(mlp(3, 4, 2), torch.randn(2, 3), 2)
+    write_checkpoint(grown, path := tmp_path / "state.safetensors", {"mask": torch.ones(3)}, {"task": 2})
+    assert read_extras(path)[1] == {"task": 2}
+    assert same_state(growkit.load(path, mlp(3, 4, 2)).state_dict(), grown.state_dict())
+
+
+@pytest.mark.parametrize(("classes", "channels"), [(1000, 3), (10, 1), (0, 3)])
+def test_a_bare_file_is_recognised_with_any_head_and_stem(classes, channels, tmp_path):
+    x = X[:, :channels]
+    model = randomise(timm.create_model("resnet18", num_classes=classes, in_chans=channels), x)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    loaded = growkit.load(tmp_path / "model.safetensors")
+    assert history_of(loaded).architecture.inferred
+    assert output_difference(model, loaded, x) < 1e-6
+
+
+@pytest.mark.parametrize("given", ["resnetblur18", "instance"])
+def test_an_inferred_name_can_be_corrected_after_growth(given, tmp_path):
+    model = randomise(timm.create_model("resnetblur18"), X)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    growkit.save(
+        growkit.expand(growkit.load(tmp_path / "model.safetensors"), X, 2), path := tmp_path / "w.safetensors"
+    )
+    stored = metadata(path)["architecture"]
+    assert (stored["name"], stored["inferred"]) == ("resnet18", True)
+    assert "timm:resnetblur18" in stored["alternatives"]
+    corrected = growkit.load(path, model if given == "instance" else given)
+    assert output_difference(model, corrected, X) < 1e-4
+    growkit.save(corrected, path)
+    assert output_difference(model, growkit.load(path), X) < 1e-4
+
+
+def test_models_with_the_same_shapes_and_other_plans_are_refused(tmp_path):
+    # One has GroupNorm where the other has LayerNorm.
+    save_file(timm.create_model("test_efficientnet_ln").state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(growkit.GrowkitError, match="timm:test_efficientnet_gn, timm:test_efficientnet_ln"):
+        growkit.load(tmp_path / "model.safetensors")
+    assert "LayerNorm" in repr(growkit.load(tmp_path / "model.safetensors", "test_efficientnet_ln"))
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_a_timm_folder_names_its_model(is_flat, tmp_path):
+    model = randomise(timm.create_model("resnetblur18", num_classes=4), X)
+    timm.models._hub.save_for_hf(model, str(tmp_path), safe_serialization=True)
+    if is_flat:
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config.pop("pretrained_cfg") | config))
+    assert output_difference(model, growkit.load(tmp_path), X) == 0
+
+
+def test_a_new_head_keeps_the_body_and_the_name(tmp_path):
+    save_file(torchvision.models.squeezenet1_1().state_dict(), tmp_path / "model.safetensors")
+    old = growkit.load(tmp_path / "model.safetensors")
+    growkit.save(with_classes(old, 3), tmp_path / "three.safetensors")
+    new = growkit.load(tmp_path / "three.safetensors")
+    assert new(X).shape == (2, 3)
+    assert same_state(new.features.state_dict(), old.features.state_dict())
