@@ -17,8 +17,8 @@ from growkit.sparse.growth import Shortage
 from growkit.sparse.sparsegrow import SparseGrow, check_number
 from growkit.steps import Growth
 from growkit.steps.widen import Widen
-from growkit.trace.borrow import borrowed
 from growkit.trace.example import Example
+from growkit.trace.restore import restoring
 
 _CONVOLUTIONS = {nn.Conv1d: torch.conv1d, nn.Conv2d: torch.conv2d, nn.Conv3d: torch.conv3d}
 
@@ -153,7 +153,7 @@ class ProjectedSparseGrow(SparseGrow):
             sums[name] = patches.mT @ patches + sums.get(name, 0)
 
         device = next(self.core.parameters()).device
-        with borrowed(self.core), ExitStack() as hooks:
+        with restoring(self.core), ExitStack() as hooks:
             for name in self.projectors:
                 layer = self.core.get_submodule(name.rpartition(".")[0])
                 hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
