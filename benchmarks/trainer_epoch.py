@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from growkit.recipes.epoch import train_epoch
-from growkit.recipes.machine import machine_for
 from growkit.recipes.scenarios.build import build_scenario
-from growkit.recipes.settings import resolve
-from growkit.recipes.trainer import Trainer
+from growkit.recipes.training.configuration import resolve
+from growkit.recipes.training.epoch import train_epoch
+from growkit.recipes.training.machine import machine_for
+from growkit.recipes.training.trainer import Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -16,9 +16,9 @@ def report(runs: tuple[Path, ...], markdown: Path | None, csv: Path | None, html
 
     RUN_DIR is a run folder, a folder of them, or a .jsonl file of `growkit reproduce`.
     """
-    from growkit.recipes import tables
-    from growkit.recipes.results import group_runs, read_results
-    from growkit.recipes.run_folder import write_text
+    from growkit.recipes.config.files import write_text
+    from growkit.recipes.reporting import tables
+    from growkit.recipes.reporting.results import group_runs, read_results
 
     for path in (markdown, csv, html):
         if path and path.suffix in (".json", ".jsonl", ".safetensors"):
@@ -31,7 +31,7 @@ def report(runs: tuple[Path, ...], markdown: Path | None, csv: Path | None, html
     if csv:
         write_text(csv, tables.as_csv(sections))
     if html:
-        from growkit.recipes.html_page import html_page
+        from growkit.recipes.reporting.html_page import html_page
 
         write_text(html, html_page(sections))
     show(*(f"Wrote {path}" for path in (markdown, csv, html) if path))

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 from growkit.cli.run import progress_bar
 from growkit.recipes.errors import DataError
-from growkit.recipes.experiments import SIZES, experiments
+from growkit.recipes.paper.experiments import SIZES, experiments
 
 
 @click.command()
@@ -40,7 +40,7 @@ def reproduce(
         return
     folder = out or Path("runs", size)
     if not page_only:
-        from growkit.recipes.reproduction import Reproduction
+        from growkit.recipes.paper.reproduction import Reproduction
 
         skipped = []
         with progress_bar(by_task=False) as progress:
@@ -55,7 +55,7 @@ def reproduce(
                     print_line(f"{experiment.key} is passed over: {error}")
         if len(skipped) == len(chosen):
             raise skipped[0]
-    from growkit.recipes.results_page import write_results_page
+    from growkit.recipes.paper.results_page import write_results_page
 
     click.echo(f"Wrote {write_results_page(folder, size)}")
 

@@ -3,27 +3,37 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import click
-from growkit.recipes.config import SCENARIOS, Config
 from growkit.recipes.errors import ConfigError
-from growkit.recipes.run_folder import RunFolder
-from growkit.recipes.settings import FIELDS, read_toml, resolve
 
 
-def _setting_options(command: Callable[..., None]) -> Callable[..., None]:
-    for name, field in reversed([item for item in FIELDS.items() if item[0] != "scenario"]):
-        about, flag = field.metadata, f"--{name.replace('_', '-')}"
-        if about["kind"] is bool:
-            option = click.option(f"{flag}/--no-{flag[2:]}", default=None, help=about["help"])
-        else:
-            kind = click.Choice(about["choices"]) if about["choices"] else about["kind"]
-            option = click.option(flag, type=kind, help=about["help"])
-        command = option(command)
-    return command
+@cache
+def _flags(config: Any, methods: tuple[str, ...]) -> list[click.Parameter]:
+    flags: list[click.Parameter] = []
+    for name, field in config.model_fields.items():
+        spellings = [spelling.replace("_", "-") for spelling in (name, field.alias) if spelling]
+        # Of an optional setting, the kind that is not None.
+        kinds = get_args(field.annotation) or (field.annotation,)
+        choices = methods if name == "method" else kinds if get_origin(field.annotation) is Literal else None
+        words = [f"--{word}/--no-{word}" if kinds[0] is bool else f"--{word}" for word in spellings]
+        kind = click.Choice(choices) if choices else kinds[0]
+        if name != "scenario":
+            flags.append(click.Option([name, *words], type=kind, default=None, help=field.description))
+    return flags
+
+
+class _WithSettings(click.Command):
+    """The methods declare flags and import torch, so they are loaded only once this command is chosen."""
+
+    def get_params(self, context: click.Context) -> list[click.Parameter]:
+        from growkit.recipes.training.configuration import config_class, methods
+
+        own = super().get_params(context)
+        return [*own[:-1], *_flags(config_class(), tuple(sorted(methods()))), own[-1]]
 
 
 @contextmanager
@@ -61,28 +71,25 @@ def progress_bar(is_shown: bool = True, by_task: bool = True) -> Iterator[Callab
             raise
 
 
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flags.items() if value is not None}
+def _settings(flags: dict[str, Any], file: Path | None) -> tuple[dict[str, Any], str | None]:
+    """Those of the file under those of the flags, and the file's `out`."""
+    from growkit.recipes.config.files import read_toml
 
-
-def _configure(given: dict[str, Any], file: Path | None, out: Path | None) -> tuple[Config, Path]:
+    given = {key: value for key, value in flags.items() if value is not None}
     settings = read_toml(file) if file else {}
-    written_out = settings.pop("out", None)
-    if written_out is not None and not isinstance(written_out, str):
-        raise ConfigError(f"out must be text; got {written_out!r}")
+    if not isinstance(out := settings.pop("out", None), str | None):
+        raise ConfigError(f"out must be text; got {out!r}")
     for key, other in (("alpha", "density"), ("density", "alpha")):
         if key in given:
             settings.pop(other, None)
-    config = resolve({**settings, **given})
-    return config, out or Path(written_out or f"runs/{config.scenario}-{config.method}-seed{config.seed}")
+    return {key: value for key, value in settings.items() if key not in given} | given, out
 
 
-@click.command()
+@click.command(cls=_WithSettings)
 @click.argument("scenario", required=False, metavar="SCENARIO")
 @click.option("--config", "file", type=Path, help="A TOML file of these settings; flags override it.")
 @click.option("--out", "-o", type=Path, help="The run folder.  [default: runs/SCENARIO-METHOD-seedN]")
 @click.option("--resume", is_flag=True, help="Continue the run in --out; it needs no other setting.")
-@_setting_options
 def run(scenario: str | None, file: Path | None, out: Path | None, resume: bool, **flags: Any) -> None:
     """Learn a sequence of tasks, and measure what is kept.
 
@@ -90,20 +97,22 @@ def run(scenario: str | None, file: Path | None, out: Path | None, resume: bool,
     freshstale, domainnet, folders (your own images), or a TOML file. Defaults depend on the scenario and
     the method; the run folder's config.json has them all.
     """
+    from growkit.cli.shared import show
+    from growkit.recipes.reporting.results import group_runs
+    from growkit.recipes.reporting.tables import terminal_table
+    from growkit.recipes.scenarios.catalog import SCENARIOS
+    from growkit.recipes.training.configuration import resolve
+    from growkit.recipes.training.runs import configure, execute
+
     if scenario and scenario.lower().endswith(".toml") and file is None:
         file, scenario = Path(scenario), None
-    if resume and out and not (scenario or file):
-        config, folder = replace(RunFolder(out).stored()[0], **_given(flags)), out
-    elif scenario in SCENARIOS or (file and not scenario):
-        config, folder = _configure(_given({"scenario": scenario, **flags}), file, out)
-    else:
+    if scenario not in SCENARIOS and (scenario or not (file or (resume and out))):
         raise click.UsageError(f"SCENARIO must be a TOML file or one of {', '.join(SCENARIOS)}")
-
-    from growkit.cli.shared import show
-    from growkit.recipes.results import group_runs
-    from growkit.recipes.runs import execute
-    from growkit.recipes.tables import terminal_table
-
+    settings, written_out = _settings({"scenario": scenario, **flags}, file)
+    folder = Path(
+        out or written_out or "runs/{scenario}-{method}-seed{seed}".format(**resolve(settings).stored())
+    )
+    config = configure(settings, folder, resume)
     is_first = os.environ.get("RANK", "0") == "0"
     with progress_bar(is_first) as progress:
         result = execute(config, folder, resume, progress)

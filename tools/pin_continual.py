@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import click
 import torch
 from growkit.cli.main import growkit as command
 from safetensors.torch import save_file
@@ -178,7 +179,7 @@ def surface() -> dict[str, dict[str, Any]]:
     for name in ("run", "report", "reproduce"):
         found[f"growkit {name}"] = {
             flag: {"type": option.type.name, "choices": list(getattr(option.type, "choices", ()))}
-            for option in command.commands[name].params
+            for option in command.commands[name].get_params(click.Context(command))
             for flag in (*option.opts, *option.secondary_opts)
         }
     return found

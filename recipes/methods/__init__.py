@@ -1,1 +1,1 @@
-"""One file a method."""
+"""One file a method. Every file here is imported, and so registers its method."""

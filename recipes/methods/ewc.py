@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from growkit.recipes.methods.base import Batches, Method, Setup
+from growkit.recipes.methods.strength import StrengthSettings
+from growkit.recipes.training.method import Batches, Method, Setup
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
@@ -38,6 +39,13 @@ def fisher_diagonal(model: nn.Module, batches: Batches) -> State:
 
 
 class EWC(Method):
+    name = "ewc"
+    Settings = StrengthSettings
+
+    @classmethod
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        return {"strength": 7.0, "samples": 500}
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.fisher: State = {}

@@ -1,9 +1,17 @@
 """Joint training: the upper bound, which keeps all the data that it has seen."""
 
-from growkit.recipes.methods.base import Method
+from typing import Any
+
 from growkit.recipes.scenarios.tasks import Split
+from growkit.recipes.training.method import Method
 
 
 class Joint(Method):
+    name = "joint"
+
+    @classmethod
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        return {"lr": 0.05}
+
     def training_data(self, task: int) -> Split:
         return Split.join([seen.train() for seen in self.setup.scenario.tasks[: task + 1]])

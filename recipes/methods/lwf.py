@@ -1,14 +1,18 @@
 """Learning without forgetting (Li and Hoiem 2017): on the new data, stay close to the previous model."""
 
 import torch
-from growkit.recipes.methods.base import logits
+from growkit.recipes.methods.strength import StrengthSettings
 from growkit.recipes.methods.teacher import Distilling
+from growkit.recipes.training.method import logits
 from torch import nn
 
 _TEMPERATURE = 2
 
 
 class LwF(Distilling):
+    name = "lwf"
+    Settings = StrengthSettings
+
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         output = logits(network, x)
         loss = self.task_loss(output, y)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from growkit.recipes.methods.base import Batches, Setup
 from growkit.recipes.methods.sparsegrow import SparseGrowMethod
+from growkit.recipes.training.method import Batches, Method, Setup
 
 from growkit.api.carry import carry
 from growkit.reporting.report import Report
@@ -17,6 +17,13 @@ from growkit.sparse.pruner import cutoff
 class PackNet(SparseGrowMethod):
     """With thresholds that stay at zero, SparseGrow does the freezing and nothing else."""
 
+    name = "packnet"
+    growths = Method.growths
+
+    @classmethod
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        return {}
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.epochs += math.ceil(self.epochs / 2)
@@ -24,7 +31,7 @@ class PackNet(SparseGrowMethod):
         self.kept: State = {}
 
     def options(self) -> dict[str, Any]:
-        return {**super().options(), "alpha": 0.0, "density": None, "reading": "ramp"}
+        return {**super().options(), "alpha": 0.0, "density": None, "threshold_mode": "ramp"}
 
     def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
         if epoch == self.config.epochs:

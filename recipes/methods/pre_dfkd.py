@@ -8,11 +8,13 @@ import math
 from typing import Any
 
 import torch
-from growkit.recipes.methods.base import Setup, logits
+from growkit.recipes.config.shared import setting
 from growkit.recipes.methods.generators import LATENT, encoder, generator
+from growkit.recipes.methods.strength import StrengthSettings
 from growkit.recipes.methods.teacher import Distilling
-from growkit.recipes.networks import head_of, takes_channels_last
-from growkit.recipes.optimizers import load_optimizer_state, optimizer_state
+from growkit.recipes.training.method import Setup, logits
+from growkit.recipes.training.networks import head_of, takes_channels_last
+from growkit.recipes.training.optimizers import load_optimizer_state, optimizer_state
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, l1_loss
 
@@ -29,6 +31,15 @@ def _descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
 
 
 class PreDFKD(Distilling):
+    name = "pre-dfkd"
+
+    class Settings(StrengthSettings):
+        generator_width: int = setting(128, "PRE-DFKD: the generators' channels.", low=2)
+
+        def conflicts(self) -> dict[str, Any]:
+            message = "pre-dfkd's step can't be captured: its generators train in some steps only"
+            return super().conflicts() | {message: self.capture and self.method == "pre-dfkd"}
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         shape, width = setup.example.shape[1:], self.config.generator_width

@@ -1,14 +1,29 @@
 """sparsegrow-projected: one network, whose steps avoid the input subspaces of earlier tasks."""
 
 from collections.abc import Callable
+from typing import Any, ClassVar
 
-from growkit.recipes.methods.base import Batches
-from growkit.recipes.methods.sparsegrow import SparseGrowMethod
+from growkit.recipes.config.shared import setting
+from growkit.recipes.methods.sparsegrow import SparseGrowMethod, SparseSettings
+from growkit.recipes.training.method import Batches
 
 from growkit.sparse.projected import ProjectedSparseGrow
 
 
 class Projected(SparseGrowMethod):
+    name = "sparsegrow-projected"
+    growths = ("none", "widen", "auto")
+    pretrained_defaults: ClassVar[dict[str, Any]] = {}
+
+    class Settings(SparseSettings):
+        softness: float = setting(1.0, "Projected: lower forgets less and learns slower.", low=1e-6)
+
+    @classmethod
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        # Projecting a step costs the same whatever the batch.
+        batch = {"batch_size": 256} if "mnist" in config.scenario else {}
+        return {"lr": 0.1, "softness": 0.5, "growth": "auto", **batch}
+
     def make_sparse(self) -> ProjectedSparseGrow:
         config = self.config
         return ProjectedSparseGrow(

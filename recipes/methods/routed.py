@@ -5,15 +5,29 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from growkit.recipes.methods.base import Batches
-from growkit.recipes.methods.sparsegrow import SparseGrowMethod
+from growkit.recipes.config.shared import setting
+from growkit.recipes.methods.sparsegrow import SparseGrowMethod, SparseSettings, unless_alpha
+from growkit.recipes.training.method import Batches
 
 from growkit.sparse.routed import RoutedSparseGrow
 from growkit.sparse.routed_model import RoutedModel
 
 
 class Routed(SparseGrowMethod):
+    name = "sparsegrow-routed"
+    growths = ("none", "widen", "auto")
+    pretrained_defaults = SparseGrowMethod.pretrained_defaults | {"lr": 3e-3, "head": "own"}
     sparse: RoutedSparseGrow
+
+    class Settings(SparseSettings):
+        inherit: bool = setting(False, "Routed: a task's network includes the earlier ones.")
+        router_rank: int = setting(24, "Routed: the directions stored for each class.")
+
+    @classmethod
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        # Permutations lie so far apart that the router needs little more than their means.
+        rank = {"router_rank": 2} if config.scenario.startswith("permuted") else {}
+        return {"reading": "learned", "lr": 0.1, "growth": "auto", **rank, **unless_alpha(config, 0.04)}
 
     def make_sparse(self) -> RoutedSparseGrow:
         config = self.config

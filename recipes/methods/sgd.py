@@ -1,7 +1,13 @@
 """Fine-tuning: the lower bound, which does nothing against forgetting."""
 
-from growkit.recipes.methods.base import Method
+from typing import Any
+
+from growkit.recipes.training.method import Method
 
 
 class SGD(Method):
-    pass
+    name = "sgd"
+
+    @classmethod
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        return {"lr": 0.003} if config.scenario.startswith("permuted") else {}

@@ -1,31 +1,61 @@
 """SparseGrow as a recipe: `growkit.SparseGrow`, driven by the trainer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
-from growkit.recipes.methods.base import Batches, Method, Setup
-from growkit.recipes.networks import head_of
+from growkit.recipes.config.shared import Config, setting
+from growkit.recipes.training.method import Batches, Method, Setup
+from growkit.recipes.training.networks import head_of
 from torch import nn
 
 from growkit.reporting.report import Report
-from growkit.sparse.freezing import tracking_norms
 from growkit.sparse.gate import State
 from growkit.sparse.sparsegrow import SparseGrow
 
 # The density is reached after this share of a task; the rest of it tunes what is left.
 _RAMP_SHARE = 0.6
 _LARGEST_GRADIENT = 1.0
+# The share of a pretrained model's weights that the pruning methods keep.
+_PRESERVED = 0.7
+
+
+class SparseSettings(Config):
+    alpha: float | None = setting(None, "Sparse methods: the weight of the threshold penalty.", low=0)
+    density: float | None = setting(None, "Instead of alpha: the share a task keeps.", low=1e-6, high=1)
+    threshold_mode: Literal["ramp", "learned"] = setting("ramp", "What moves the thresholds.", key="reading")
+    preserve: float = setting(0.0, "Sparse methods: the share of pretrained weights to keep.", high=1)
+
+    def conflicts(self) -> dict[str, Any]:
+        return super().conflicts() | {
+            "give alpha or density, not both": self.alpha is not None and self.density is not None,
+            "preserve is for pretrained models": self.preserve and not self.is_pretrained,
+        }
+
+
+def unless_alpha(config: SparseSettings, density: float) -> dict[str, Any]:
+    """A default density, as a share of what a pretrained model leaves free."""
+    share = round(density * (1 - _PRESERVED), 4) if config.is_pretrained else density
+    return {"density": share} if config.alpha is None else {}
 
 
 class SparseGrowMethod(Method):
+    name = "sparsegrow"
+    Settings = SparseSettings
+    growths: ClassVar[tuple[str, ...]] = (*Method.growths, "auto")
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"preserve": _PRESERVED}
     warms_up_whole = True
+
+    @classmethod
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        # All tasks together take four fifths of the weights.
+        density = round(0.8 / max(config.tasks or 5, 4), 4)
+        return {"growth": "widen", "warmup_epochs": 1, **unless_alpha(config, density)}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.sparse = self.make_sparse()
-        self.has_norms = bool(tracking_norms(self.model))
-        if self.config.preserve:
+        if self.config.preserve and not setup.resumes:
             self.sparse.preserve(self.config.preserve, skip=head_of(self.model))
 
     def options(self) -> dict[str, Any]:
@@ -33,7 +63,7 @@ class SparseGrowMethod(Method):
         return {
             "alpha": config.alpha,
             "density": config.density,
-            "reading": config.reading,
+            "threshold_mode": config.threshold_mode,
             "freeze_statistics": config.batchnorm == "eval",
             "seed": config.seed,
         }
@@ -50,7 +80,7 @@ class SparseGrowMethod(Method):
 
     def before_step(self) -> None:
         # With frozen statistics BatchNorm no longer tames a step, and a new task's first ones diverge.
-        if self.has_norms and self.sparse.freezes_statistics and self.sparse.tasks:
+        if self.sparse.has_frozen_statistics:
             nn.utils.clip_grad_norm_(self.model.parameters(), _LARGEST_GRADIENT)
 
     def after_replay(self) -> None:

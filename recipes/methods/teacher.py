@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from growkit.recipes.methods.base import Batches, Method
+from growkit.recipes.training.method import Batches, Method
 from torch import nn
 
 from growkit.apply.modules import copy_with
@@ -12,28 +12,28 @@ from growkit.sources.replay import replay
 from growkit.sparse.gate import State, section
 
 
-def _steps(model: nn.Module) -> tuple[Any, ...]:
+def _growths(model: nn.Module) -> tuple[Any, ...]:
     return (history_of(model) or History()).steps
 
 
 class Distilling(Method):
     teacher: nn.Module | None = None
     # The teacher keeps its size when the student grows.
-    _teacher_steps = 0
+    _teacher_growths = 0
 
     def end_task(self, sample: Callable[[], Batches]) -> None:
         self.teacher = copy_with(self.model, {}).eval().requires_grad_(False)
-        self._teacher_steps = len(_steps(self.model))
+        self._teacher_growths = len(_growths(self.model))
 
     def state(self) -> tuple[State, dict[str, Any]]:
         if self.teacher is None:
             return {}, {}
         weights = {f"teacher/{name}": tensor for name, tensor in self.teacher.state_dict().items()}
-        return weights, {"teacher_steps": self._teacher_steps}
+        return weights, {"teacher_steps": self._teacher_growths}
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
         if weights := section(extras, "teacher", self.setup.example.device):
-            self.teacher, self._teacher_steps = self.setup.fresh_model(), notes["teacher_steps"]
+            self.teacher, self._teacher_growths = self.setup.fresh_model(), notes["teacher_steps"]
             size = sum(tensor.numel() for tensor in weights.values())
-            replay(self.teacher, _steps(self.model)[: self._teacher_steps], size)
+            replay(self.teacher, _growths(self.model)[: self._teacher_growths], size)
             self.teacher.eval().requires_grad_(False).load_state_dict(weights)

@@ -4,38 +4,24 @@ import zlib
 from dataclasses import replace
 
 import torch
-from growkit.recipes.config import Config
+from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import ConfigError, DataError
-from growkit.recipes.scenarios.domainnet import read_domainnet
-from growkit.recipes.scenarios.folders import read_folders
-from growkit.recipes.scenarios.freshstale import read_freshstale
-from growkit.recipes.scenarios.standard import read_cifar, read_mnist
+from growkit.recipes.scenarios.catalog import SCENARIOS
 from growkit.recipes.scenarios.tasks import ImageSet, Scenario, Task
 
 from growkit.apply.tensors import seeded
 from growkit.errors import some
 
-_READERS = {
-    "class-cifar10": read_cifar,
-    "freshstale": read_freshstale,
-    "domainnet": read_domainnet,
-    "folders": read_folders,
-}
-_PAPER_GROUPS = {
-    "class-mnist": "0,1,2/2,3,4,5/0,3,6,7/6,8,9",
-    "class-fashion-mnist": "0,1,2/2,3,4,5/0,3,6,7/6,8,9",
-    "class-cifar10": "0,1,2,3,4/0,5,6,7/2,5,8/8,9",
-}
-
 
 def build_scenario(config: Config) -> Scenario:
-    sets, classes = _READERS.get(config.scenario, read_mnist)(config)
+    entry = SCENARIOS[config.scenario]
+    sets, classes = entry.read(config)
     if len(classes) < 2:
         raise DataError(f"{config.data_dir} has one class, {classes[0]}; a classifier needs two or more")
-    if config.validate:
+    if config.validation:
         sets = [_for_validation(source) for source in sets]
-    groups = config.groups or _PAPER_GROUPS.get(config.scenario)
-    if config.scenario.startswith("permuted"):
+    groups = config.groups or entry.groups
+    if entry.permutes:
         tasks = [_permuted(sets[0], index, config.seed) for index in range(config.tasks or 12)]
     elif groups:
         if len(sets) > 1:

@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from growkit.recipes.config import Config
+from growkit.recipes.config.files import read_text
+from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DataError
 from growkit.recipes.scenarios.folders import data_root, listed
 from growkit.recipes.scenarios.images import Labelled, read_images
 from growkit.recipes.scenarios.tasks import ImageSet
-from growkit.recipes.settings import read_text
 
 _DOMAINS = ("real", "clipart", "quickdraw", "sketch")
 _LINE = re.compile(r"(\S.*?)\s+([0-9]{1,9})")

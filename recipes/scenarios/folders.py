@@ -4,18 +4,10 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from growkit.recipes.config import Config
+from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DataError
-from growkit.recipes.scenarios.images import (
-    Labelled,
-    class_images,
-    entries,
-    hold_out,
-    is_image,
-    natural,
-    read_images,
-    subfolders,
-)
+from growkit.recipes.images.files import entries, is_image, natural, subfolders
+from growkit.recipes.scenarios.images import Labelled, class_images, hold_out, read_images
 from growkit.recipes.scenarios.tasks import ImageSet
 
 _TEST_NAMES = ("test", "val", "valid", "validation")

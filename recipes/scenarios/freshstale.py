@@ -1,6 +1,6 @@
 """FreshStale: for each fruit or vegetable, tell fresh from stale."""
 
-from growkit.recipes.config import Config
+from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DataError
 from growkit.recipes.scenarios.folders import data_root, listed
 from growkit.recipes.scenarios.images import hold_out, read_images

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 
 import torch
-from growkit.recipes.config import Config
+from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DataError
 from growkit.recipes.scenarios.folders import read_sets
 from growkit.recipes.scenarios.tasks import ImageSet, Split

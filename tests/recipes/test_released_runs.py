@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 import torch
-from click.testing import CliRunner
-from growkit.cli.main import growkit as command
 from pin_continual import RUNS, RUNS_FOLDER, surface
+from run_support import call
 from safetensors.torch import load_file
 
 import growkit
@@ -20,8 +19,8 @@ def read(folder):
     return json.loads((folder / "result.json").read_text())
 
 
-def call(*words):
-    done = CliRunner().invoke(command, [str(word) for word in words], catch_exceptions=False)
+def succeeds(*words):
+    done = call(*words)
     assert done.exit_code == 0, done.output
     return done.output
 
@@ -33,7 +32,7 @@ def test_a_finished_run_is_reported_and_its_model_scores_the_same(name, digits):
     tests = recipes.load_test_sets(folder, digits)
     scores = [(model(x).argmax(1) == y).float().mean().item() for x, y in tests]
     assert scores == pytest.approx(result["accuracy"][-1], abs=0.021)
-    assert f"{result['aac']:.3f}" in call("report", folder)
+    assert f"{result['aac']:.3f}" in succeeds("report", folder)
 
 
 @pytest.mark.parametrize("way", ["--resume alone", "the same TOML file"])
@@ -47,7 +46,7 @@ def test_an_interrupted_run_ends_as_it_would_have(name, way, digits, tmp_path):
         del settings["channels"]
     (tmp_path / "run.toml").write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
     source = [tmp_path / "run.toml"] if "TOML" in way else []
-    call("run", *source, "--resume", "--out", folder, "--data-dir", digits)
+    succeeds("run", *source, "--resume", "--out", folder, "--data-dir", digits)
 
     result = read(folder)
     assert expected.keys() <= result.keys()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from growkit.recipes.learning.images import read_image
-from growkit.recipes.learning.preprocessing import Preprocessing, preprocessing_of
+from growkit.recipes.images.preprocessing import Preprocessing, preprocessing_of
+from growkit.recipes.images.reading import read_image
 from PIL import Image
 from torch import nn
 

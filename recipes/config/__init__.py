@@ -1,0 +1,1 @@
+"""The settings that all runs share, and how what a user wrote is checked."""

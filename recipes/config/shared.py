@@ -1,0 +1,90 @@
+"""The settings of every run. Flags, TOML keys and config.json all come from these and the methods' own."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+OWN_MODELS = ("mlp", "resnet18")
+# These say where and under what name a run happens, and not what it computes.
+INCIDENTAL = ("data_dir", "device", "name")
+
+
+def setting(default: Any, help: str, *, key: str | None = None, **about: Any) -> Any:
+    """`key` is the stored name, if that differs. `about` may have a number's bounds, `low` (0) and `high`,
+    and `missing`: the value of runs that were stored before the setting existed, if not the default.
+    """
+    if type(default) in (int, float) or "low" in about:
+        about |= {"ge": about.pop("low", 0), "le": about.pop("high", 2**31)}
+    extra = {"missing": about.pop("missing", default)} if default is not ... else None
+    return Field(default, description=help, alias=key, json_schema_extra=extra, **about)
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+
+    scenario: str = setting(..., "The sequence of tasks.")
+    method: str = setting("sparsegrow", "How to learn them.")
+    model: str = setting("mlp", "mlp, resnet18, or a pretrained checkpoint: a file, folder or hub id.")
+    width: int | None = setting(None, "Of the MLP (512) or of ResNet-18's first stage (64).", low=1)
+    seed: int = setting(0, "For weights, permutations and the order of batches.")
+    name: str | None = setting(None, "The run's label in reports.")
+
+    data_dir: str | None = setting(None, "Where the data is. Without it, standard sets are downloaded.")
+    tasks: int | None = setting(None, "How many tasks.", low=1, high=1000)
+    groups: str | None = setting(None, "The classes of each task, by number or name: 0,1,2/2,3,4.")
+    folders: str | None = setting(None, "The task folders or domains in order, with commas between.")
+    classes: int = setting(10, "How many of DomainNet's classes.", low=2)
+    image_size: int | None = setting(None, "Images are resized to a square of this side.", low=4, high=4096)
+    pixels: Literal["signed", "mnist", "imagenet"] = setting(
+        "signed", "Scale to [-1, 1], or as is usual for a set."
+    )
+    train_size: int | None = setting(None, "Use at most this many training images a task.", low=2)
+    test_size: int | None = setting(None, "Use at most this many test images a task.", low=1)
+    validation: bool = setting(
+        False, "For tuning: score on a held-out tenth of the training set.", key="validate"
+    )
+
+    epochs: int = setting(1, "For each task.", low=1)
+    batch_size: int = setting(64, "Over all processes together.", low=2)
+    optimizer: Literal["sgd", "nesterov", "adam", "adamw"] = setting("sgd", "Starts afresh with each task.")
+    lr: float = setting(0.01, "The learning rate.", low=1e-12)
+    momentum: float = setting(0.9, "For sgd and nesterov.", high=0.9999)
+    weight_decay: float = setting(0.0, "The optimizer's.")
+    schedule: Literal["decay", "constant"] = setting("decay", "decay falls to 0 over a task's second half.")
+    head: Literal["all", "seen", "own"] = setting("all", "The loss's classes: all, those seen, or a task's.")
+    samples: int = setting(5000, "Images for the statistics that a method takes at a task's end.", low=1)
+
+    growth: Literal["none", "widen", "lateral", "depth", "auto"] = setting("none", "How the model grows.")
+    init: Literal["preserve", "random", "zero"] = setting(
+        "preserve", "Of new weights; the paper's is random."
+    )
+    channels: int = setting(2, "To add to each hidden layer when widening.", low=1)
+    grow_after: int | None = setting(None, "The task after which to grow (2).", low=1)
+    warmup_epochs: int = setting(0, "On-data init: train the new part on the task that ends.")
+    max_parameters: int | None = setting(None, "For auto growth (8 times the start).", low=1, high=2**62)
+
+    batchnorm: Literal["eval", "batch"] = setting("eval", "Test with running statistics, or each batch's.")
+    device: str = setting("auto", "auto, cpu, cuda, cuda:1 and so on.")
+    bf16: bool = setting(False, "Train under bfloat16 autocast.")
+    channels_last: bool = setting(False, "Use the channels-last memory format.")
+    deterministic: bool = setting(False, "Use deterministic kernels only.")
+    capture: bool = setting(False, "Replay the training step as a CUDA graph.")
+
+    @property
+    def is_pretrained(self) -> bool:
+        return self.model not in OWN_MODELS
+
+    def stored(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)
+
+    def conflicts(self) -> dict[str, Any]:
+        """Messages, each with whether it applies. A method's settings add their own."""
+        growth = self.growth
+        return {
+            f"{growth} growth takes init preserve or random": growth in ("lateral", "depth")
+            and self.init == "zero",
+            "auto growth is exact; leave init at preserve": growth == "auto" and self.init != "preserve",
+            "width is for mlp and resnet18; a pretrained model has its own": self.is_pretrained
+            and self.width,
+            "nesterov needs a momentum above zero": self.optimizer == "nesterov" and not self.momentum,
+        }

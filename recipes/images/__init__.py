@@ -1,0 +1,1 @@
+"""Find image files, read them, and scale them as a model wants."""

@@ -1,0 +1,43 @@
+"""Read an image file as people have them: any format and mode, turned as the camera says."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from growkit.recipes.errors import DataError
+from growkit.recipes.images.preprocessing import Preprocessing
+from PIL import Image, ImageOps
+
+from growkit.errors import first_line
+
+
+def read_image(path: Path, preprocessing: Preprocessing) -> np.ndarray:
+    """S×S×3 bytes. An image of that size is taken as it is."""
+    try:
+        with Image.open(path) as file:
+            # JPEG can be decoded at a fraction of its size, which is several times faster.
+            file.draft(None, (math.ceil(2 * preprocessing.size / preprocessing.crop),) * 2)
+            return np.array(fit(_rgb(ImageOps.exif_transpose(file)), preprocessing))
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise DataError(f"can't read the image {path} ({first_line(error)})") from error
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep images at 255, and show the colours that lie hidden under transparency."""
+    if image.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        values = values * 255 if image.mode == "F" else values // 257
+        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    """The central square at the model's size. No border is cut off only for the rest to be enlarged."""
+    size = preprocessing.size
+    sides = image.size if preprocessing.squeeze else (min(image.size),) * 2
+    width, height = (max(round(side * preprocessing.crop), min(side, size)) for side in sides)
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    resample = Image.Resampling[preprocessing.interpolation.upper()]
+    return image.resize((size, size), resample, (left, top, left + width, top + height))

@@ -1,0 +1,1 @@
+"""The SparseGrow paper's experiments, and the page that judges its claims."""

@@ -1,0 +1,42 @@
+"""One self-contained HTML page of tables and plots, with no scripts."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from html import escape
+
+from growkit.recipes.reporting.plots import PLOTS, png
+from growkit.recipes.reporting.results import Section
+from growkit.recipes.reporting.tables import cells, printable
+
+_HEAD = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>growkit report</title>
+<style>
+body { font: 15px system-ui, sans-serif; max-width: 1040px; margin: 2em auto; padding: 0 1em; }
+table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums; }
+th, td { padding: .25em .6em; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap; }
+th:first-child, td:first-child { text-align: left; }
+figure { margin: 2em 0; } img { max-width: 100%; } figcaption, p { color: #555; }
+</style></head><body><h1>growkit report</h1>
+<p>Means over seeds, ± their standard deviation. AAC is the final average accuracy; BWT and FWT are backward
+and forward transfer. "At growth" and "After warm-up" are the changes in the earlier tasks' accuracy since
+just before the first growth.</p>
+"""
+
+
+def html_page(sections: Sequence[Section]) -> str:
+    parts = [_HEAD]
+    for section in sections:
+        parts.append(f"<h2>{escape(printable(section.title))}</h2><table>")
+        for index, line in enumerate(cells(section.rows)):
+            tag = "td" if index else "th"
+            parts.append(
+                "<tr>" + "".join(f"<{tag}>{escape(printable(cell))}</{tag}>" for cell in line) + "</tr>"
+            )
+        parts.append("</table>")
+        for plot, caption in PLOTS.items():
+            if figure := plot(section.rows):
+                source = f"data:image/png;base64,{b64encode(png(figure)).decode()}"
+                image = f'<img alt="{escape(caption)}" src="{source}">'
+                parts.append(f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>")
+    return "\n".join([*parts, "</body></html>\n"])

@@ -1,0 +1,123 @@
+"""What the trainer asks of a method. Left as it is, that is plain fine-tuning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from growkit.recipes.config.shared import Config
+from growkit.recipes.scenarios.tasks import Scenario, Split
+from torch import nn
+from torch.optim import Optimizer
+
+from growkit.api.expand import expand, report
+from growkit.reporting.report import Report
+from growkit.sparse.gate import State
+
+Batches = list[tuple[torch.Tensor, torch.Tensor]]
+REGISTERED: dict[str, type["Method"]] = {}
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    scenario: Scenario
+    model: nn.Module
+    optimizer: Optimizer
+    # A few inputs, for their shape and device.
+    example: torch.Tensor
+    # The model as it was before any training or growth.
+    fresh_model: Callable[[], nn.Module]
+    # Whether the model has a checkpoint's weights, and `load_state` follows.
+    resumes: bool = False
+
+
+def logits(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    output = model(x)
+    return getattr(output, "logits", output)
+
+
+class Method:
+    """A subclass with a `name` of its own is a value of --method, and its `Settings` are flags."""
+
+    name: ClassVar[str]
+    Settings: ClassVar[type[Config]] = Config
+    growths: ClassVar[tuple[str, ...]] = ("none", "widen", "lateral", "depth")
+    pretrained_defaults: ClassVar[dict[str, Any]] = {}
+    # Whether a warm-up after growth trains more than the new entries.
+    warms_up_whole = False
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            REGISTERED[cls.name] = cls
+
+    @classmethod
+    def defaults(cls, config: Any) -> dict[str, Any]:
+        """Settings that suit the method better than the scenario's. `config` has those, and the user's."""
+        return {}
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.model = setup, setup.model
+        self.config: Any = setup.config
+        self.epochs = setup.config.epochs
+        # The classes that the loss covers, unless it is all of them.
+        self.classes: torch.Tensor | None = None
+
+    def training_data(self, task: int) -> Split:
+        return self.setup.scenario.tasks[task].train()
+
+    def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
+        """`steps` counts the whole task or, in a warm-up, where `epoch` is None, the whole warm-up."""
+
+    def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """`network` is the model, or its distributed wrapper, and must be called once."""
+        return self.task_loss(logits(network, x), y)
+
+    def task_loss(self, output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        if self.classes is not None:
+            absent = output.new_full(output.shape[1:], -torch.inf).index_fill_(0, self.classes, 0)
+            output = output + absent
+        return nn.functional.cross_entropy(output, y)
+
+    def before_step(self) -> None:
+        """The gradients are ready."""
+
+    def after_step(self) -> None:
+        """The optimizer has stepped."""
+
+    def after_replay(self) -> None:
+        """A captured step has run, without any of the Python that it was made of."""
+
+    def end_task(self, sample: Callable[[], Batches]) -> None:
+        """`sample` gives some of the task's training data."""
+
+    def grow(self, example: torch.Tensor, **options: Any) -> Report:
+        expand(self.model, example, inplace=True, optimizer=self.setup.optimizer, **options)
+        return report(self.model)
+
+    def is_short(self) -> bool:
+        """Whether the next task would lack free capacity."""
+        return False
+
+    def grow_as_needed(self, example: torch.Tensor, budget: int) -> list[Report]:
+        return []
+
+    def predictor(self) -> nn.Module:
+        """What answers for the finished tasks."""
+        return self.model
+
+    def keep_ratio(self) -> float:
+        return 1.0
+
+    def used_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def extra_results(self, tests: Callable[[int], Batches]) -> dict[str, Any]:
+        """Further entries for result.json. `tests` gives a task's test set."""
+        return {}
+
+    def state(self) -> tuple[State, dict[str, Any]]:
+        return {}, {}
+
+    def load_state(self, extras: State, notes: dict[str, Any]) -> None:
+        """The model has its growth and weights by now. `extras` has others' entries too."""

@@ -1,0 +1,69 @@
+"""The model that a run starts from."""
+
+import torch
+from growkit.recipes.config.shared import Config
+from growkit.recipes.errors import ConfigError
+from torch import nn
+
+from growkit.errors import first_line
+from growkit.pipeline.history import Architecture, History, InputSpec, history_of
+from growkit.sources.architectures import build, with_classes
+from growkit.sources.opening import open_source
+
+
+def head_of(model: nn.Module) -> str:
+    """The last dense layer, which writes the logits."""
+    return [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][-1]
+
+
+def takes_channels_last(model: nn.Module, device: torch.device) -> bool:
+    """Without AVX-512, torch corrupts memory in the backward pass of a thin, strided 1×1 convolution."""
+    return device.type != "cpu" or not any(
+        layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.weight.shape[1] < 8
+        for layer in model.modules()
+        if isinstance(layer, nn.Conv2d)
+    )
+
+
+def build_network(config: Config, example: torch.Tensor, classes: int) -> nn.Module:
+    """On the CPU, in float32, and with a history from which `growkit.load` can build it again."""
+    if config.is_pretrained:
+        model = _pretrained(config, example, classes)
+    else:
+        size = {"inputs": example[0].numel()} if config.model == "mlp" else {"in_channels": example.shape[1]}
+        architecture = Architecture(
+            "growkit", config.model, {**size, "num_classes": classes, "width": config.width}
+        )
+        model = build(architecture, seed=config.seed)
+        History(architecture, confirmed=True, inputs=[InputSpec(None, list(example.shape), True)]).attach(
+            model
+        )
+    return model
+
+
+def _pretrained(config: Config, example: torch.Tensor, classes: int) -> nn.Module:
+    source = open_source(config.model)
+    if "routed" in source.stored_notes:
+        raise ConfigError(f"{config.model} is a routed model, which only predicts")
+    history = history_of(source.model)
+    # A model that has grown can't be built with another head; it keeps its own, if that is large enough.
+    model = source.model
+    if not (history and history.steps):
+        model = with_classes(model, classes, config.seed)
+        # From a random head, pruning by magnitude would keep the noise and not what was learned.
+        for parameter in model.get_submodule(head_of(model)).parameters():
+            nn.init.zeros_(parameter)
+    try:
+        with torch.no_grad():
+            output = model.float().eval()(example)
+            width = getattr(output, "logits", output).shape[1]
+    except (RuntimeError, ValueError, TypeError, AssertionError, AttributeError, IndexError) as error:
+        raise ConfigError(
+            f"{config.model} does not classify images of shape {list(example.shape[1:])} "
+            f"({first_line(error)}); image_size sets their size, and pixels their channels"
+        ) from error
+    if width < classes:
+        raise ConfigError(
+            f"{config.model} has {width} outputs and the scenario {classes} classes; add outputs to it"
+        )
+    return model

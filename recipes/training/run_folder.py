@@ -1,0 +1,61 @@
+"""A run's folder: its configuration, its last checkpoint, and at the end its model and result."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from growkit.recipes.config.files import VERSION, read_json, write_text
+from growkit.recipes.config.shared import INCIDENTAL, Config
+from growkit.recipes.errors import ConfigError, RunError
+from growkit.recipes.training.configuration import changed, used_keys
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings, self.result = path / "config.json", path / "result.json"
+        self.checkpoint, self.model = path / "checkpoint.safetensors", path / "model.safetensors"
+
+    def stored(self) -> tuple[Config, Any]:
+        """The configuration, and the checksum of the data."""
+        if not self.settings.is_file():
+            raise RunError(f"{self.path} is not a run folder: it has no config.json")
+        data = read_json(self.settings)
+        try:
+            return changed(data["config"], {}), data.get("data")
+        except ConfigError as error:
+            raise RunError(f"{self.settings} has other settings than a run's ({error})") from error
+
+    def check(self, config: Config, resume: bool) -> None:
+        """Refuse whatever would overwrite or mix up earlier work."""
+        if self.path.exists() and not self.path.is_dir():
+            raise RunError(f"{self.path} is a file; choose another --out")
+        if not self.settings.exists():
+            if taken := [file.name for file in (self.result, self.checkpoint, self.model) if file.exists()]:
+                raise RunError(f"{self.path} has a {taken[0]} that is not a run's; choose another --out")
+            return
+        old, new = self.stored()[0].stored(), config.stored()
+        if keys := [
+            key for key in used_keys(config.method) if key not in INCIDENTAL and old[key] != new[key]
+        ]:
+            differences = ", ".join(f"{key} is {old[key]!r} there and {new[key]!r} here" for key in keys)
+            raise RunError(f"{self.path} holds another configuration ({differences}); choose another --out")
+        if not resume and (self.checkpoint.exists() or self.result.exists()):
+            raise RunError(f"{self.path} holds this run already; pass --resume, or choose another --out")
+
+    def check_data(self, checksum: int) -> None:
+        if (self.checkpoint.exists() or self.result.exists()) and self.stored()[1] != checksum:
+            raise RunError(f"the data is not what the run in {self.path} began with")
+
+    def begin(self, config: Config, checksum: int) -> None:
+        self.write(self.settings, {"config": config.stored(), "data": checksum})
+        # What a killed write left behind.
+        for leftover in self.path.glob(".growkit-*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def write(self, path: Path, data: dict[str, Any]) -> dict[str, Any]:
+        versioned = {"version": VERSION, **data}
+        lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in versioned.items())
+        write_text(path, f"{{\n{lines}\n}}\n")
+        return versioned

@@ -1,0 +1,47 @@
+"""`growkit report`."""
+
+import csv
+from html.parser import HTMLParser
+
+import pytest
+from run_support import call
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_a_report_averages_seeds_and_keeps_names_as_text(run, tmp_path):
+    name = "=1+1 <script>$\\x$</script> | [/b]"
+    seeds = [run(name=name, seed=seed)["aac"] for seed in (0, 1)]
+    for channels in (1, 3):
+        run(channels=channels, grow_after=1)
+    files = {kind: tmp_path / f"report.{kind}" for kind in ("markdown", "csv", "html")}
+    shown = call("report", tmp_path, *(word for kind, file in files.items() for word in (f"--{kind}", file)))
+    assert "<script>" in shown.stdout
+    rows = list(csv.DictReader(files["csv"].read_text().splitlines()))
+    assert [row["method"] for row in rows][::2] == [f"'{name}", "sparsegrow + widen + warm-up (channels 3)"]
+    assert float(rows[0]["aac"]) == pytest.approx(sum(seeds) / 2, abs=1e-6)
+    assert float(rows[0]["aac_sd"]) == pytest.approx(abs(seeds[0] - seeds[1]) / 2**0.5, abs=1e-6)
+    assert r"\<script\>\$\\x\$\</script\> \| \[/b\]" in files["markdown"].read_text()
+    page = Page(files["html"].read_text())
+    assert name in page.texts
+    assert [found["src"][:10] for tag, found in page.tags if "src" in found or tag == "script"] == [
+        "data:image"
+    ] * 6
+
+
+def test_runs_of_other_protocols_get_tables_of_their_own(run, tmp_path):
+    run(tasks=1), run(tasks=2), run(tasks=2, validate=True)
+    assert call("report", tmp_path).stdout.count("permuted-mnist") == 3
+    (tmp_path / "run0" / "result.json").write_text('{"version": 1, "config": {}}')
+    assert "not a whole result" in call("report", tmp_path).stderr

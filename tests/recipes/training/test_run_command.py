@@ -1,0 +1,81 @@
+"""`growkit run`, as a user types it."""
+
+import json
+import shutil
+
+import pytest
+from growkit.recipes.errors import RunError
+from run_support import call
+
+from growkit import recipes
+
+
+@pytest.fixture
+def command(digits, tmp_path):
+    small = ("--tasks", 2, "--width", 16, "--data-dir", digits, "--out", tmp_path / "run")
+    return lambda *more: call("run", "permuted-mnist", *small, *more)
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_a_run_writes_its_result_and_is_never_overwritten(command, tmp_path):
+    assert "AAC" in command().stdout
+    result = json.loads((tmp_path / "run" / "result.json").read_text())
+    assert {"accuracy", "aac", "bwt", "fwt", "params", "just_learned", "epochs", "growth"} <= result.keys()
+    assert result["config"]["method"] == "sparsegrow"
+    before = contents(tmp_path / "run")
+    assert command("--resume").exit_code == call("run", "--resume", "--out", tmp_path / "run").exit_code == 0
+    for more, message in [
+        ((), "pass --resume"),
+        (("--resume", "--lr", 0.5), "lr is 0.01 there and 0.5 here"),
+    ]:
+        refused = command(*more)
+        assert (refused.exit_code, message in refused.stderr) == (1, True)
+    assert contents(tmp_path / "run") == before
+
+
+@pytest.mark.parametrize(
+    ("more", "status", "message"),
+    [
+        (("--method", "sparsgrow"), 2, "sparsegrow"),
+        (("--data-dir", "nowhere"), 1, "MNIST is not in"),
+        (("--tasks", 0), 1, "tasks must be at least 1"),
+        (("--lr", "nan"), 1, "lr must be"),
+        (("--alpha", 1, "--density", 0.1), 1, "not both"),
+        (("--method", "sgd", "--channels", 4), 1, "set growth to widen"),
+        (("--method", "sgd", "--growth", "auto"), 1, "free capacity"),
+        (("--grow-after", 7), 1, "task 7 of 2"),
+        (("--device", "abacus"), 1, "abacus"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(command, tmp_path, more, status, message):
+    refused = command(*more)
+    assert (refused.exit_code, message in refused.stderr) == (status, True), refused.stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_epoch(command, tmp_path):
+    refused = command("--method", "ewc", "--strength", 2e9, "--batch-size", 16)
+    assert (refused.exit_code, "NaN or infinite in task 2" in refused.stderr) == (1, True)
+    assert sorted(contents(tmp_path / "run")) == ["checkpoint.safetensors", "config.json"]
+    assert "has not finished" in call("report", tmp_path / "run").stderr
+
+
+def test_moved_data_is_found_and_other_data_is_refused(run, digits, tmp_path):
+    folder = run(tasks=1)["folder"]
+    raw = shutil.copytree(digits, tmp_path / "moved") / "MNIST" / "raw"
+    assert len(recipes.load_test_sets(folder, raw)) == 1
+    for kind in ("images-idx3", "labels-idx1"):
+        shutil.copy(raw / f"train-{kind}-ubyte.gz", raw / f"t10k-{kind}-ubyte.gz")
+    with pytest.raises(RunError, match="not what the run"):
+        recipes.load_test_sets(folder, raw)
+
+
+@pytest.mark.parametrize("name", ["config.json", "result.json"])
+def test_a_newer_run_format_is_refused(command, tmp_path, name):
+    command()
+    file = tmp_path / "run" / name
+    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
+    assert "upgrade" in command("--resume").stderr
