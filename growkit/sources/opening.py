@@ -188,4 +188,5 @@ def restore(
         replay(model, steps, size)
     assign(model, fitted(model, tensors), record.buffer_dtypes)
     confirmed = built_as is not None or own.confirmed
-    History(architecture, confirmed, (*own.steps, *steps), stored.inputs or own.inputs).attach(model)
+    history = replace(stored if record.class_name else own, inputs=stored.inputs or own.inputs, report=None)
+    replace(history, architecture=architecture, confirmed=confirmed, steps=(*own.steps, *steps)).attach(model)

@@ -12,11 +12,11 @@ import torch
 from growkit.errors import CheckpointError, first_line
 from growkit.limits import MAX_METADATA_BYTES, MAX_STEPS
 
-VERSION = 1
+VERSION = 2
 EXTRAS_PREFIX = "growkit.extra/"
 
 Tensors = dict[str, torch.Tensor]
-# The fields "architecture", "steps" and "inputs", as whoever knows the kinds of step has read them.
+# Every field but those of `Record` itself, as whoever knows the kinds of step has read them.
 History = TypeVar("History")
 
 
@@ -63,12 +63,12 @@ def decode(
         )
     _check_size(text, 0, str(path))
     try:
-        if version != str(VERSION) or metadata.get("growkit.sha256") != _digest(text):
+        if version not in map(str, range(1, VERSION + 1)) or metadata.get("growkit.sha256") != _digest(text):
             raise ValueError("its version or checksum is wrong")
         data = json.loads(text)
         _check_size(text, len(data["steps"]), str(path))
-        history = read_history({key: data[key] for key in ("architecture", "steps", "inputs")})
-        return Record(history, str(data["class"]), dict(data["buffer_dtypes"]), dict(data["notes"]))
+        own = str(data.pop("class")), dict(data.pop("buffer_dtypes")), dict(data.pop("notes"))
+        return Record(read_history(data), *own)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"the growkit metadata of {path} is damaged ({first_line(error)})") from error
 

@@ -49,8 +49,8 @@ def forge(folder, name, data=None, **entries):
 
 
 def test_a_newer_version_is_refused(tmp_path):
-    with pytest.raises(growkit.GrowkitError, match=r"version 2.*upgrade"):
-        growkit.load(forge(tmp_path, "resnet-v1", **{"growkit.version": "2"}))
+    with pytest.raises(growkit.GrowkitError, match=r"version 3.*upgrade"):
+        growkit.load(forge(tmp_path, "resnet-v1", **{"growkit.version": "3"}))
 
 
 def places(value, path=()):
