@@ -15,7 +15,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -35,12 +36,20 @@ from growkit.trace.tensors import named_tensors, tensors_in
 _READS_ALL = frozenset({"setitem", "tolist", "numpy", "array", "dlpack"})
 
 
+class ModuleCall(NamedTuple):
+    """The tensors that one call of a module or method took and returned."""
+
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+
 @dataclass
 class Trace:
     graph: fx.Graph
     guards: list[Guard]
     outputs: list[fx.Node]
-    called_modules: set[str]
+    # By module path; and for the model's own public methods, under names such as "forward_features()".
+    calls: dict[str, list[ModuleCall]]
     # Modules that have to be in train mode for auxiliary heads to run.
     train_modules: list[str]
     # The model's numeric attributes by path.
@@ -62,7 +71,8 @@ class _Recorder(TorchFunctionMode):
         self.shortcut = shortcut
         self.graph = fx.Graph()
         self.log = GuardLog()
-        self.called: set[str] = set()
+        self.called: dict[str, list[ModuleCall]] = {}
+        self.open_calls: list[ModuleCall] = []
         self.modules = attributes.walk(model)
         parameters = tensors_in(self.modules, parameters_of)
         self.parameters = list(parameters)
@@ -75,6 +85,8 @@ class _Recorder(TorchFunctionMode):
         self.calls: Counter[str] = Counter()
         self.opaque_depth = 0
         self.thread = threading.get_ident()
+        for name in public_methods(type(model)) - vars(model).keys():
+            vars(model)[name] = self._watched(name, getattr(model, name))
 
     def run(self, example: Example) -> list[fx.Node]:
         self.nodes.clear()
@@ -186,7 +198,7 @@ class _Recorder(TorchFunctionMode):
         if threading.get_ident() == self.thread:
             path = self.module_paths.get(id(module), self.log.modules[-1])
             self.log.modules.append(path)
-            self.called.add(path)
+            self._open_call(path, args)
             self.opaque_depth += self._is_whole(module)
 
     def _leave_module(self, module: nn.Module, args: Any, *kwargs_and_result: Any) -> None:
@@ -201,6 +213,30 @@ class _Recorder(TorchFunctionMode):
                 name = "TorchScript" if scripted else type(module).__name__
                 self._record_whole(type(module), name, args, {**named_tensors(module), **kwargs}, result)
         self.log.modules.pop()
+        self._close_call(kwargs_and_result[-1])
+
+    def _nodes_in(self, value: Any) -> list[fx.Node]:
+        tensors = [value] if isinstance(value, torch.Tensor) else output_tensors(value, 2)
+        return [node for tensor in tensors if (node := self._known(tensor))]
+
+    def _open_call(self, path: str, args: Any) -> None:
+        self.open_calls.append(call := ModuleCall(self._nodes_in(args), []))
+        self.called.setdefault(path, []).append(call)
+
+    def _close_call(self, result: Any) -> None:
+        self.open_calls.pop().outputs.extend(self._nodes_in(result))
+
+    def _watched(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def watching(*args: Any, **kwargs: Any) -> Any:
+            self._open_call(f"{name}()", (*args, *kwargs.values()))
+            result = None
+            try:
+                return (result := method(*args, **kwargs))
+            finally:
+                self._close_call(result)
+
+        return watching
 
     @contextmanager
     def _watching_autograd_functions(self) -> Iterator[None]:
@@ -241,6 +277,13 @@ def _autograd_functions(base: Any) -> Iterator[Any]:
         yield from _autograd_functions(cls)
 
 
+@functools.cache
+def public_methods(kind: type) -> frozenset[str]:
+    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
+    own = members.keys() - dir(nn.Module)
+    return frozenset(name for name in own if isinstance(members[name], FunctionType) and name[0] != "_")
+
+
 def _has_tensor(result: Any) -> bool:
     if isinstance(result, tuple | list):
         return any(isinstance(item, torch.Tensor) for item in result)
@@ -262,7 +305,11 @@ def _trace_training(recorder: _Recorder, example: Example, trace: Trace) -> None
     prefixes = {name[:end] for name in untouched for end, letter in enumerate(name) if letter == "."}
     paths = [path for path, _ in recorder.modules if path == "" or path in prefixes]
     paths = [path for path in paths if path in recorder.called]
-    nodes, guards, called = len(trace.graph.nodes), len(trace.guards), set(recorder.called)
+    nodes, guards, called = (
+        len(trace.graph.nodes),
+        len(trace.guards),
+        {path: list(calls) for path, calls in recorder.called.items()},
+    )
     set_training(model, paths)
     outputs = []
     # Train mode often needs targets; the parameters then count as unused.
@@ -275,7 +322,7 @@ def _trace_training(recorder: _Recorder, example: Example, trace: Trace) -> None
     for node in reversed(list(trace.graph.nodes)[nodes:]):
         trace.graph.erase_node(node)
     del trace.guards[guards:]
-    trace.called_modules = called
+    trace.calls = called
 
 
 def _only_picks_a_kernel(model: nn.Module, guard: Guard) -> bool:
