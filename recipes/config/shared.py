@@ -35,8 +35,8 @@ class Config(BaseModel):
     folders: str | None = setting(None, "The task folders or domains in order, with commas between.")
     classes: int = setting(10, "How many of DomainNet's classes.", low=2)
     image_size: int | None = setting(None, "Images are resized to a square of this side.", low=4, high=4096)
-    pixels: Literal["signed", "mnist", "imagenet"] = setting(
-        "signed", "Scale to [-1, 1], or as is usual for a set."
+    pixels: Literal["signed", "mnist", "imagenet", "model"] = setting(
+        "signed", "Scale to [-1, 1], as is usual for a set, or as the pretrained model states."
     )
     train_size: int | None = setting(None, "Use at most this many training images a task.", low=2)
     test_size: int | None = setting(None, "Use at most this many test images a task.", low=1)
@@ -86,5 +86,6 @@ class Config(BaseModel):
             "auto growth is exact; leave init at preserve": growth == "auto" and self.init != "preserve",
             "width is for mlp and resnet18; a pretrained model has its own": self.is_pretrained
             and self.width,
+            "pixels model is for a pretrained model": self.pixels == "model" and not self.is_pretrained,
             "nesterov needs a momentum above zero": self.optimizer == "nesterov" and not self.momentum,
         }

@@ -7,16 +7,20 @@ import torch
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import ConfigError, DataError
 from growkit.recipes.scenarios.catalog import SCENARIOS
+from growkit.recipes.scenarios.start import Start, start_of
 from growkit.recipes.scenarios.tasks import ImageSet, Scenario, Task
 
 from growkit.apply.tensors import seeded
 from growkit.errors import some
 
 
-def build_scenario(config: Config) -> Scenario:
+def build_scenario(config: Config, start: Start | None = None) -> Scenario:
+    start = start or start_of(config)
     entry = SCENARIOS[config.scenario]
     sets, classes = entry.read(config)
-    if len(classes) < 2:
+    # A model's own classes keep their outputs, and new ones follow.
+    outputs = start.classes + [name for name in classes if name not in start.classes]
+    if len(outputs) < 2:
         raise DataError(f"{config.data_dir} has one class, {classes[0]}; a classifier needs two or more")
     if config.validation:
         sets = [_for_validation(source) for source in sets]
@@ -29,7 +33,7 @@ def build_scenario(config: Config) -> Scenario:
                 f"groups deal out the classes of one set, and there are {len(sets)} task folders"
             )
         tasks = [_of_classes(sets[0], _numbers(group, classes), classes) for group in groups.split("/")]
-    elif config.scenario == "folders" and len(sets) == 1 and (config.tasks or not config.folders):
+    elif config.scenario == "folders" and len(sets) == 1 and (config.tasks or not sets[0].is_task):
         if not config.tasks or config.tasks > len(classes):
             raise ConfigError(
                 f"{config.data_dir} is one set of {len(classes)} classes; say how to deal them out, with "
@@ -41,15 +45,23 @@ def build_scenario(config: Config) -> Scenario:
         tasks = [_whole(source) for source in sets]
     if (config.tasks or 0) > len(tasks):
         raise ConfigError(f"{config.tasks} tasks were asked for, and the scenario has {len(tasks)}")
-    return Scenario(
-        [_limited(task, index, config) for index, task in enumerate(tasks[: config.tasks])], classes
-    )
+    tasks = [_limited(task, index, config) for index, task in enumerate(tasks[: config.tasks])]
+    if start.classes:
+        labels = torch.tensor([outputs.index(name) for name in classes])
+        renumbered = {id(source): _renumbered(source, labels) for source in sets}
+        tasks = [replace(task, source=renumbered[id(task.source)]) for task in tasks]
+    return Scenario(tasks, outputs, start)
+
+
+def _renumbered(source: ImageSet, labels: torch.Tensor) -> ImageSet:
+    train, test = (replace(split, labels=labels[split.labels]) for split in (source.train, source.test))
+    return replace(source, train=train, test=test)
 
 
 def _for_validation(source: ImageSet) -> ImageSet:
     order = torch.randperm(len(source.train), generator=seeded("validation"))
     count = max(1, len(order) // 10)
-    return ImageSet(source.name, source.train[order[count:]], source.train[order[:count]])
+    return replace(source, train=source.train[order[count:]], test=source.train[order[:count]])
 
 
 def _whole(source: ImageSet) -> Task:

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from growkit.recipes.config.shared import Config
@@ -73,7 +74,7 @@ def read_folders(config: Config) -> tuple[list[ImageSet], list[str]]:
     children = subfolders(root)
     holds_classes = all(any(map(is_image, entries(c))) or not subfolders(c) for c in children)
     if not config.folders and (_parts(root)[0] != root or holds_classes):
-        folders = [root]
-    else:
-        folders = [root / name for name in listed(config, [child.name for child in children])]
-    return read_sets(folders, config.image_size or 64)
+        return read_sets([root], config.image_size or 64)
+    folders = [root / name for name in listed(config, [child.name for child in children])]
+    sets, classes = read_sets(folders, config.image_size or 64)
+    return [replace(source, is_task=True) for source in sets], classes

@@ -61,7 +61,7 @@ def read_mnist(config: Config) -> tuple[list[ImageSet], list[str]]:
         if len(images) != len(labels) or labels.max() > 9:
             raise DataError(f"the {part} labels in {folder} do not belong to its {len(images)} images")
         splits.append(Split(_resized(images[:, None], config.image_size), labels))
-    return [ImageSet(name, *splits)], [str(digit) for digit in range(10)]
+    return [ImageSet(name, splits[0], splits[1])], [str(digit) for digit in range(10)]
 
 
 def read_cifar(config: Config) -> tuple[list[ImageSet], list[str]]:
@@ -86,4 +86,4 @@ def read_cifar(config: Config) -> tuple[list[ImageSet], list[str]]:
         Split(_resized(x, config.image_size), torch.tensor(p.targets))
         for x, p in zip(images, parts, strict=True)
     ]
-    return [ImageSet("CIFAR-10", *splits)], parts[0].classes
+    return [ImageSet("CIFAR-10", splits[0], splits[1])], parts[0].classes

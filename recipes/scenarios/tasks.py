@@ -7,12 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-
-_MEANS_AND_SPREADS = {
-    "signed": ([0.5], [0.5]),
-    "mnist": ([0.1307], [0.3081]),
-    "imagenet": ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
-}
+from growkit.recipes.scenarios.start import Start
 
 
 @dataclass(frozen=True)
@@ -39,6 +34,8 @@ class ImageSet:
     name: str
     train: Split
     test: Split
+    # Whether the user has made it a task, by a folder of its own.
+    is_task: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,23 +65,9 @@ class Task:
         return self._view(self.source.test, self.test_rows)
 
 
-class Pixels:
-    """From bytes to the model's inputs. Grey images get three channels where the scaling has three."""
-
-    def __init__(self, scaling: str, device: torch.device | str = "cpu", channels_last: bool = False) -> None:
-        mean, spread = (
-            torch.tensor(values, device=device).view(-1, 1, 1) for values in _MEANS_AND_SPREADS[scaling]
-        )
-        self.scale, self.shift = 1 / (255 * spread), -mean / spread
-        self.layout = torch.channels_last if channels_last else torch.contiguous_format
-
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        floats = images.to(self.scale.device, non_blocking=True).float()
-        return (floats * self.scale).add_(self.shift).contiguous(memory_format=self.layout)
-
-
 @dataclass(frozen=True)
 class Scenario:
     tasks: list[Task]
     # One head serves all tasks; these name its outputs.
     classes: list[str]
+    start: Start

@@ -13,7 +13,7 @@ from growkit.recipes.errors import ConfigError
 from growkit.recipes.scenarios.catalog import SCENARIOS
 from growkit.recipes.training.method import REGISTERED, Method
 
-_PRETRAINED = {"pixels": "imagenet", "optimizer": "adam", "lr": 1e-3, "epochs": 3, "head": "seen"}
+_PRETRAINED = {"pixels": "model", "optimizer": "adam", "lr": 1e-3, "epochs": 3, "head": "seen"}
 
 
 def methods() -> dict[str, type[Method]]:

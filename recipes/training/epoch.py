@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from growkit.recipes.scenarios.tasks import Pixels, Split
+from growkit.recipes.scenarios.pixels import Pixels
+from growkit.recipes.scenarios.tasks import Split
 from growkit.recipes.training.capture import CapturedStep, TrainingStep
 from growkit.recipes.training.machine import Machine
 from growkit.recipes.training.method import Method

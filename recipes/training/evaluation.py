@@ -6,7 +6,8 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from growkit.recipes.scenarios.tasks import Pixels, Split
+from growkit.recipes.scenarios.pixels import Pixels
+from growkit.recipes.scenarios.tasks import Split
 from growkit.recipes.training.method import logits
 from torch import nn
 from torch.overrides import TorchFunctionMode

@@ -1,20 +1,21 @@
 """Start, continue and score a run."""
 
 import os
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from growkit.recipes.config.files import read_json
 from growkit.recipes.config.shared import Config
-from growkit.recipes.scenarios.build import build_scenario, fingerprint
-from growkit.recipes.scenarios.tasks import Pixels
+from growkit.recipes.errors import DataError
+from growkit.recipes.scenarios.build import build_scenario
+from growkit.recipes.scenarios.pixels import Pixels
+from growkit.recipes.scenarios.start import start_of
 from growkit.recipes.training.configuration import changed, resolve
 from growkit.recipes.training.machine import machine_for
 from growkit.recipes.training.run_folder import RunFolder
 from growkit.recipes.training.trainer import Progress, Trainer
-
-from growkit.api.storage import save
 
 
 def run(
@@ -29,26 +30,36 @@ def configure(settings: dict[str, Any], out: Path, resume: bool) -> Config:
     folder = RunFolder(out)
     if resume and (folder.settings.exists() or not settings.get("scenario")):
         return changed(folder.stored()[0].stored(), settings)
-    return resolve(settings)
+    config = resolve(settings)
+    if config.is_pretrained and settings.get("image_size") is None:
+        # The model of an earlier run goes on with images of that run's size.
+        start = start_of(config)
+        if start.classes and start.preprocessing:
+            return resolve(settings | {"image_size": start.preprocessing.size})
+    return config
 
 
 def execute(config: Config, out: Path, resume: bool, progress: Progress = lambda *_: None) -> dict[str, Any]:
     folder = RunFolder(out)
-    with machine_for(config) as machine:
+    with machine_for(config) as machine, ExitStack() as stack:
+        if machine.rank == 0 and not folder.result.exists():
+            stack.enter_context(folder.locked())
         folder.check(config, resume)
         if folder.result.exists():
+            # A finished run needs no data, but must not pass for a run on other data.
+            with suppress(DataError):
+                folder.check_data(build_scenario(config, folder.start()))
             return read_json(folder.result)
-        scenario = build_scenario(config)
-        checksum = fingerprint(scenario)
-        folder.check_data(checksum)
+        scenario = build_scenario(config, folder.start())
+        folder.check_data(scenario)
         trainer = Trainer(config, scenario, machine, folder.checkpoint)
         # No process may look at the folder once the first has begun to write.
         machine.barrier()
         if machine.rank == 0:
-            folder.begin(config, checksum)
+            folder.begin(config, scenario)
         result = trainer.run(progress)
         if machine.rank == 0:
-            save(trainer.method.predictor(), folder.model)
+            trainer.save_model(folder.model)
             # The result comes last, since it marks the run as finished.
             result = folder.write(folder.result, result)
         machine.barrier()
@@ -63,7 +74,8 @@ def load_test_sets(
     Pass `data_dir` if the data has moved since the run.
     """
     folder = RunFolder(Path(run_dir))
-    config, _ = folder.stored()
-    scenario = build_scenario(changed(config.stored(), {"data_dir": data_dir and os.fspath(data_dir)}))
-    folder.check_data(fingerprint(scenario))
-    return [(Pixels(config.pixels)(task.test.images), task.test.labels) for task in scenario.tasks]
+    config = changed(folder.stored()[0].stored(), {"data_dir": data_dir and os.fspath(data_dir)})
+    scenario = build_scenario(config, folder.start())
+    folder.check_data(scenario)
+    pixels = Pixels(config.pixels, scenario.start)
+    return [(pixels(task.test.images), task.test.labels) for task in scenario.tasks]

@@ -16,7 +16,9 @@ import torch
 from growkit.recipes.config.files import VERSION
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DivergedError, RunError
-from growkit.recipes.scenarios.tasks import Pixels, Scenario, Split
+from growkit.recipes.scenarios.pixels import Pixels
+from growkit.recipes.scenarios.start import NOTE, Start
+from growkit.recipes.scenarios.tasks import Scenario, Split
 from growkit.recipes.training.configuration import methods
 from growkit.recipes.training.epoch import batch_plan, new_entries, only_new_entries, train_epoch
 from growkit.recipes.training.evaluation import accuracy, batches, has_batchnorm, sampled
@@ -32,6 +34,7 @@ from growkit.apply.tensors import seeded
 from growkit.errors import first_line
 from growkit.sources.loading import load_into
 from growkit.sources.saving import write_checkpoint
+from growkit.sparse.routed_model import RoutedModel
 from growkit.sparse.storage import MALFORMED
 
 # Told what the run is doing, and how many stages of how many are done.
@@ -48,9 +51,9 @@ class Trainer:
         """Starts from `checkpoint` if that exists, and writes it after each epoch."""
         self.config, self.scenario, self.machine, self.checkpoint = config, scenario, machine, checkpoint
         images = scenario.tasks[0].source.train.images[:2]
-        model = build_network(config, Pixels(config.pixels)(images), len(scenario.classes))
+        model = build_network(config, Pixels(config.pixels, scenario.start)(images), scenario)
         channels_last = config.channels_last and takes_channels_last(model, machine.device)
-        self.pixels = Pixels(config.pixels, machine.device, channels_last)
+        self.pixels = Pixels(config.pixels, scenario.start, machine.device, channels_last)
         self.example, self.model = self.pixels(images), self._placed(model)
         self.budget = config.max_parameters or _AUTO_BUDGET * self._size()
         self.modes = (
@@ -73,7 +76,7 @@ class Trainer:
         return model
 
     def _fresh_model(self) -> nn.Module:
-        return self._placed(build_network(self.config, self.example.cpu(), len(self.scenario.classes)))
+        return self._placed(build_network(self.config, self.example.cpu(), self.scenario))
 
     def _make_method(self, resumes: bool) -> Method:
         config = self.config
@@ -107,6 +110,15 @@ class Trainer:
         write_checkpoint(
             self.model, self.checkpoint, extras, {**notes, "run_version": VERSION, "record": self.record}
         )
+
+    def save_model(self, path: Path) -> None:
+        """With its classes and its scaling of images, so that it is of use without the run's folder."""
+        model = self.method.predictor()
+        network, extras, notes = (
+            model.checkpoint_parts() if isinstance(model, RoutedModel) else (model, {}, {})
+        )
+        start = Start(classes=self.scenario.classes, preprocessing=self.pixels.preprocessing(self.example))
+        write_checkpoint(network, path, extras, {**notes, NOTE: start.model_dump()})
 
     def run(self, progress: Progress = lambda *_: None) -> dict[str, Any]:
         record, total = self.record, sum(stage.kind in ("train", "warm_up") for stage in self.stages)

@@ -9,22 +9,15 @@ from growkit.recipes.errors import DataError
 from growkit.recipes.scenarios.build import build_scenario
 from growkit.recipes.training.configuration import resolve
 from PIL import Image
+from run_support import COLOURS, paint
 from torchvision.models import resnet18
 
 import growkit
 from growkit import recipes
 
-COLOURS = {"red": (220, 10, 10), "green": (10, 220, 10), "blue": (10, 10, 220), "grey": (128, 128, 128)}
-
 
 def scenario(name, root, **settings):
     return build_scenario(resolve({"scenario": name, "data_dir": root, "image_size": 8, **settings}))
-
-
-def paint(folder, colour, count=5, suffix="png"):
-    folder.mkdir(parents=True, exist_ok=True)
-    for index in range(count):
-        Image.new("RGB", (9 + index, 12), COLOURS[colour]).save(folder / f"image {index}.{suffix}")
 
 
 def colours(split):
@@ -210,3 +203,11 @@ def test_the_real_cifar_subset_has_the_papers_groups(real_data, tmp_path):
         "bird, dog, ship",
         "ship, truck",
     ]
+
+
+def test_a_lone_task_folder_is_one_task_unless_its_classes_are_dealt_out(tmp_path):
+    for name in COLOURS:
+        paint(tmp_path / "day" / name, name)
+    for settings in ({}, {"validate": True}):
+        assert [task.name for task in scenario("folders", tmp_path, **settings).tasks] == ["day"]
+    assert len(scenario("folders", tmp_path, tasks=2).tasks) == 2

@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 from growkit.recipes.errors import RunError
-from run_support import call
+from growkit.recipes.training.run_folder import RunFolder
+from run_support import call, paint
 
 from growkit import recipes
 
@@ -79,3 +80,22 @@ def test_a_newer_run_format_is_refused(command, tmp_path, name):
     file = tmp_path / "run" / name
     file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
     assert "upgrade" in command("--resume").stderr
+
+
+def test_a_folder_in_use_is_refused_and_left_alone(command, tmp_path):
+    with RunFolder(tmp_path / "run").locked():
+        refused = command("--resume")
+        assert (refused.exit_code, "another process" in refused.stderr) == (1, True)
+        assert list(contents(tmp_path / "run")) == [".lock"]
+    assert command().exit_code == 0
+
+
+def test_a_finished_run_needs_no_data_but_does_not_pass_for_one_on_more(tmp_path):
+    for name in ("red", "blue"):
+        paint(tmp_path / "photos" / "day" / name, name)
+    recipes.run("folders", tmp_path / "run", data_dir=tmp_path / "photos", model="mlp", image_size=4, width=4)
+    shutil.copytree(tmp_path / "photos" / "day", tmp_path / "photos" / "night")
+    refused = call("run", "--resume", "--out", tmp_path / "run")
+    assert (refused.exit_code, "night" in refused.stderr) == (1, True)
+    shutil.rmtree(tmp_path / "photos")
+    assert call("run", "--resume", "--out", tmp_path / "run").exit_code == 0
