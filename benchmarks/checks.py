@@ -9,7 +9,8 @@ from torch import nn
 import growkit
 from growkit.pipeline.history import history_of
 from growkit.plan.resizing import AxisGrowth, Fill
-from growkit.trace.example import Example, output_tensors
+from growkit.trace.containers import output_tensors
+from growkit.trace.example import Example
 
 STEPS = 3
 

@@ -16,7 +16,7 @@ from torch import nn
 import growkit
 from growkit.errors import NothingToGrowError
 from growkit.trace.example import Example
-from growkit.trace.recorder import trace_model
+from growkit.trace.explore import trace_model
 
 RESULTS = Path(__file__).parent / "results"
 TOLERANCE = 1e-4

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from growkit.sparse.projected import ProjectedSparseGrow
     from growkit.sparse.routed import RoutedSparseGrow
     from growkit.sparse.sparsegrow import SparseGrow
+    from growkit.trace.example import Example
 
 __all__ = [
+    "Example",
     "GrowkitError",
     "ProjectedSparseGrow",
     "RoutedSparseGrow",
@@ -31,6 +33,7 @@ __all__ = [
 
 # Imported on first use, so that `growkit --help` does not wait for torch.
 _HOMES = {
+    "Example": "trace.example",
     "ProjectedSparseGrow": "sparse.projected",
     "RoutedSparseGrow": "sparse.routed",
     "SparseGrow": "sparse.sparsegrow",

@@ -72,3 +72,12 @@ def watching_modules(enter: Callable[..., None], leave: Callable[..., None]) -> 
         finally:
             # The handle leaves this entry behind, and torch.compile would warn about it ever after.
             hooks._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def copy_gradient_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
+    for hook in gradient_hooks(old) if new.requires_grad and not gradient_hooks(new) else ():
+        new.register_hook(hook)

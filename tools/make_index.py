@@ -19,7 +19,7 @@ from growkit.plan.planner import first_plan
 from growkit.plan.request import Request
 from growkit.sources.architectures import build
 from growkit.sources.examples import example_for
-from growkit.trace.recorder import trace_model
+from growkit.trace.explore import trace_model
 
 # No layer is this wide by itself, so the axes that follow the number of classes stand out.
 CLASSES = 1237

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from growkit.errors import VerificationError, first_line
+from growkit.errors import VerificationError, refusing
 from growkit.integrations.transformers import has_config
+from growkit.pipeline.examples import make_examples
 from growkit.pipeline.history import History, history_of
 from growkit.plan.resizing import AxisGrowth, Resizing, Run, TensorGrowth
 from growkit.sources.opening import open_source
-from growkit.trace.recorder import trace_model
+from growkit.trace.explore import trace_model
 from growkit.verify.precision import HALF_TOLERANCE, TOLERANCES, promote
 from growkit.verify.reference import Reference, run
 
@@ -29,7 +30,7 @@ def _added_outputs(reference: Reference, model: nn.Module) -> list[Resizing]:
     """An ordinary transformers folder keeps no plan. New classes come after the old ones."""
     if not has_config(model):
         return []
-    example, old = reference.cases[0]
+    example, old, _ = reference.cases[0]
     grown = {}
     for index, (a, b) in enumerate(zip(old, run(model, example), strict=False)):
         if a.ndim == b.ndim and a.ndim and a.shape[-1] < b.shape[-1]:
@@ -46,8 +47,8 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     else:
         before = open_source(old, model, shapes)
     earlier = history_of(before.model) or History()
-    if not shapes and later.inputs and not earlier.inputs and not earlier.steps:
-        History(earlier.architecture, inputs=later.inputs).attach(before.model)
+    if not shapes and not earlier.inputs and not earlier.steps:
+        History(earlier.architecture, inputs=later.inputs, examples=later.examples).attach(before.model)
     steps = later.steps[len(earlier.steps) :]
     counts = [sum(parameter.numel() for parameter in source.model.parameters()) for source in (before, after)]
     is_half = any(parameter.itemsize < 4 for parameter in after.model.parameters())
@@ -57,11 +58,11 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     dtype = torch.promote_types(dtype, torch.float32)
     example = promote(before.model, before.example, dtype)
     promote(after.model, example, dtype)
-    reference = Reference(before.model, example, trace_model(before.model, example).train_modules)
-    try:
+    trace = trace_model(before.model, example, earlier=make_examples(later.examples, before.model))
+    reference = Reference(before.model, example, trace)
+    reference.lets_outputs_widen = any(step.encode().get("request", {}).get("only") for step in steps)
+    with refusing(VerificationError, f"{new} does not run on the inputs of {old}"):
         found = reference.difference(after.model, steps or _added_outputs(reference, after.model))
-    except Exception as error:
-        raise VerificationError(f"{new} does not run on the inputs of {old} ({first_line(error)})") from error
     if found == math.inf:
         raise VerificationError("the two models give outputs of different shapes, or one gives NaN")
     return Comparison(

@@ -14,7 +14,7 @@ from growkit.pipeline.growth import Model, commit, prepare
 from growkit.pipeline.history import history_of
 from growkit.plan.request import Request
 from growkit.reporting.report import Report
-from growkit.trace.example import Example
+from growkit.trace.example import Examples
 
 _GRADMAX_BATCHES = 8
 
@@ -43,7 +43,8 @@ def expand(
     """Return a grown copy of the model: the same class, computing the same function.
 
     Args:
-        example_inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments.
+        example_inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments; or a list
+            of `Example`, one for each way in which the model is called.
         channels: Channels to add to each hidden group, rounded up to the group's granularity.
         ratio: Instead of `channels`, the new width over the old.
         multiple_of: Round each grown width up to a multiple of this.
@@ -65,7 +66,7 @@ def expand(
     """
     request = Request(
         *(channels, ratio, multiple_of, outputs, inputs, init, strategy, seed, only, skip, native),
-        example=Example.of(example_inputs),
+        example=Examples.of(example_inputs),
         strict=strict,
         inplace=inplace,
         lazy=inplace,

@@ -7,7 +7,7 @@ being nearly linear. None of this can affect the old channels.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -144,9 +144,12 @@ def _add_margin(layer: _Layer, axis: int, outputs: torch.Tensor) -> tuple[torch.
     return share, direction
 
 
-def calibrator(coupling: Coupling, step: Resizing, tensors: Mapping[str, torch.Tensor]) -> TorchFunctionMode:
-    """Adjusts `tensors` in place, while a model that uses them makes the same calls as in the trace."""
-    sites, seen = {}, set()
+def calibrators(
+    coupling: Coupling, step: Resizing, tensors: Mapping[str, torch.Tensor]
+) -> dict[Any, TorchFunctionMode]:
+    """For each traced path, a mode that adjusts `tensors` in place while a model that uses them takes it."""
+    sites: dict[int, dict[tuple[str, int], _Site]] = defaultdict(dict)
+    seen = set()
     for port, leaf, axis in coupling.writers:
         growth = (
             next((a for a in step.tensors[leaf.name].axes if a.axis == axis), None)
@@ -157,7 +160,7 @@ def calibrator(coupling: Coupling, step: Resizing, tensors: Mapping[str, torch.T
         if growth and node and "ordinal" in node.meta and leaf not in seen and not port.value.static:
             seen.add(leaf)
             if rows := growth.new_positions(Fill.RANDOM):
-                sites[node.meta["operation"], node.meta["ordinal"]] = _Site(
+                sites[node.meta["path"]][node.meta["operation"], node.meta["ordinal"]] = _Site(
                     port.axis, tensors[leaf.name], axis, rows, _saturates(port.value)
                 )
-    return _Calibrator(sites)
+    return {path: _Calibrator(own) for path, own in sites.items()}

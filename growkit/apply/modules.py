@@ -1,8 +1,6 @@
-"""Put a step into effect on a model, or on a copy of it."""
+"""Put a step into effect on a model."""
 
-import copy
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,13 +8,11 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from growkit.errors import RequestError, first_line
-from growkit.integrations.wrappers import unwrap
 from growkit.plan.resizing import Resizing
 from growkit.torch_private import pre_hooks_of
 from growkit.trace import attributes
 from growkit.trace.restore import drop_caches
-from growkit.trace.tensors import like, named_tensors, swap_tensors
+from growkit.trace.tensors import swap_tensors
 
 
 def resize(model: nn.Module, step: Resizing, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -36,17 +32,3 @@ def recompute_weights(model: nn.Module) -> None:
                 training, module.training = module.training, False
                 hook(module, ())
                 module.training = training
-
-
-def copy_with(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> nn.Module:
-    """A deep copy that takes `tensors` in place of their namesakes, so that each is allocated once."""
-    current = named_tensors(unwrap(model))
-    memo: dict[int, Any] = {id(current[name]): like(current[name], data) for name, data in tensors.items()}
-    for owner in attributes.owners(model):
-        for _, value in owner.items:
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-    try:
-        return copy.deepcopy(model, memo)
-    except Exception as error:
-        raise RequestError(f"the model can't be copied ({first_line(error)}); pass inplace=True") from error

@@ -19,3 +19,16 @@ def optional(package: str) -> ModuleType:
 def is_from(value: Any, package: str) -> bool:
     """Whether a class of `package` is among the value's classes, without importing the package."""
     return any(cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
+
+
+_LIBRARIES = frozenset(
+    """
+    torch torchvision timm transformers diffusers sentence_transformers peft accelerate huggingface_hub
+    lightning pytorch_lightning einops growkit
+    """.split()  # noqa: SIM905
+)
+
+
+def is_users(code: Any) -> bool:
+    """Whether a class or function is the user's own. A library's other methods are never called unasked."""
+    return (getattr(code, "__module__", None) or "torch").partition(".")[0] not in _LIBRARIES

@@ -15,9 +15,9 @@ from growkit.plan.request import Request
 from growkit.reporting.channels import ChannelGraph, Group
 from growkit.torch_private import parameters_of
 from growkit.trace.attributes import walk
-from growkit.trace.example import Example
+from growkit.trace.example import Examples
+from growkit.trace.explore import trace_model
 from growkit.trace.lazy import LazyTensor
-from growkit.trace.recorder import trace_model
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import named_tensors, tensors_in
 from growkit.verify.precision import promote
@@ -39,16 +39,17 @@ def core_of(model: Any) -> nn.Module:
 
 @without_collector()
 def analyze(model: nn.Module, example_inputs: Any) -> ChannelGraph:
-    """Trace one forward pass and find which channels grow together, and which can't grow.
+    """Trace the model and find which channels grow together, and which can't grow.
 
-    `example_inputs` is a tensor, a tuple of positional arguments or a dict of keyword arguments. The
-    model is left as it was. `expand` may hold further groups, if they fail its verification.
+    `example_inputs` is a tensor, a tuple of positional arguments or a dict of keyword arguments, or a list
+    of `Example`. The model is left as it was. `expand` may hold further groups, if they fail its
+    verification.
     """
-    core, example = core_of(model), Example.of(example_inputs)
+    core, examples = core_of(model), Examples.of(example_inputs)
     # As in `expand`, a model with 16-bit parts is traced in float32.
-    is_low = any(tensor.itemsize == 2 for tensor in (*named_tensors(core).values(), *example.tensors()))
+    is_low = any(tensor.itemsize == 2 for tensor in (*named_tensors(core).values(), *examples[0].tensors()))
     with restoring(core) if is_low else nullcontext():
-        trace = trace_model(core, promote(core, example) if is_low else example, whole_module_types())
+        trace = trace_model(core, promote(core, examples) if is_low else examples, whole_module_types())
         planner = Planner(core, trace, Request(channels=1), by_config=False)
     planner.settle(may_copy=False)
     groups = [

@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from growkit.apply.modules import copy_with
+from growkit.apply.copying import copy_with
 from growkit.apply.optimizer import carry_optimizer, check_optimizer
 from growkit.integrations.wrappers import refresh_wrappers, unwrap
 from growkit.pipeline.analysis import core_of
+from growkit.pipeline.examples import describe_examples, make_examples
 from growkit.pipeline.history import History, describe_inputs, history_of
 from growkit.pipeline.recognition import suggest_architecture
 from growkit.plan.request import Request
@@ -16,6 +17,7 @@ from growkit.steps import Growth, Trial, kind_of
 from growkit.trace.lazy import LazyTensor
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import is_lazy, load_lazy
+from growkit.verify.reference import widen_example
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -23,6 +25,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def prepare(model: nn.Module, request: Request) -> Growth:
     """Trace, couple, plan, apply and verify. The model is left as it was."""
     kind, core = kind_of(request), core_of(model)
+    request = replace(request, earlier=make_examples((history_of(core) or History()).examples, core))
     with restoring(core):
         return kind.propose(Trial(core, request))
 
@@ -50,8 +53,11 @@ def commit(model: Model, growth: Growth) -> Model:
     if not request.inplace:
         growth.confirm(unwrap(grown))
     refresh_wrappers(grown)
-    inputs = history.inputs if history.steps else describe_inputs(request.example)
-    history = replace(history, steps=(*history.steps, step), inputs=inputs, report=asdict(growth.report))
+    inputs = history.inputs if history.steps else describe_inputs(request.examples[0])
+    examples = describe_examples((widen_example(e, step) for e in request.examples), history.examples)
+    history = replace(
+        history, steps=(*history.steps, step), inputs=inputs, examples=examples, report=asdict(growth.report)
+    )
     history.attach(unwrap(grown))
     if request.optimizer is not None:
         carry_optimizer(request.optimizer, parameters, dict(unwrap(grown).named_parameters()), step)

@@ -55,7 +55,7 @@ class InputSpec:
 def describe_inputs(example: Example) -> list[InputSpec] | None:
     """Shapes are enough to make an example again only if every argument is a tensor."""
     named = [*((None, value) for value in example.args), *example.kwargs.items()]
-    if not all(isinstance(value, torch.Tensor) for _, value in named):
+    if example.method != "forward" or not all(isinstance(value, torch.Tensor) for _, value in named):
         return None
     return [InputSpec(keyword, list(value.shape), value.is_floating_point()) for keyword, value in named]
 
@@ -89,12 +89,15 @@ class History:
     # The inputs of the model before its first step.
     inputs: list[InputSpec] | None = None
     report: dict[str, Any] | None = None
+    # Every way of calling the model that a growth was given, as `describe_examples` writes them.
+    examples: list[Any] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "architecture": self.architecture and asdict(self.architecture),
             "steps": [{"kind": step.kind, **step.encode()} for step in self.steps],
             "inputs": self.inputs and [asdict(spec) for spec in self.inputs],
+            "examples": self.examples,
         }
 
     @staticmethod
@@ -105,6 +108,7 @@ class History:
             tuple(decode_step(step) for step in data["steps"]),
             [InputSpec(**spec) for spec in data["inputs"] or ()] or None,
             data.get("report"),
+            list(data.get("examples", ())),
         )
 
     def attach(self, model: nn.Module) -> None:

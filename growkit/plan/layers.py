@@ -7,7 +7,7 @@ from growkit.couple.layout import dims
 from growkit.errors import NothingToGrowError
 from growkit.plan.request import Request, matching
 from growkit.torch_private import parameters_of
-from growkit.trace.recorder import Trace
+from growkit.trace.graph import Trace
 
 DENSE_OPERATIONS = frozenset(
     {"linear", "addmm", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}

@@ -13,6 +13,7 @@ from growkit.couple.expressions import Rate, exact
 from growkit.couple.groups import ChannelGroup, find_groups
 from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold
 from growkit.couple.layout import Dim, dims, hold, hold_of
+from growkit.couple.unreached import hold_for_unreached, hold_other_interfaces
 from growkit.couple.values import Value
 from growkit.errors import NothingToGrowError, RequestError, TraceError
 from growkit.integrations.transformers import has_config
@@ -22,7 +23,7 @@ from growkit.plan.fills import Fills
 from growkit.plan.request import Request, matching
 from growkit.plan.resizing import Resizing
 from growkit.plan.runs import interface_growth, tensor_growth
-from growkit.trace.recorder import Trace
+from growkit.trace.graph import Trace
 
 # Arithmetic on sizes can tie them in ratios that only absurd growth satisfies.
 _COARSEST = 8
@@ -48,6 +49,7 @@ class Planner:
             **self._open(self.coupling.inputs, request.inputs, MODEL_INPUT, "input channels"),
             **self._open(self.coupling.outputs, request.outputs, MODEL_OUTPUT, "outputs"),
         }
+        self._hold_for_other_paths(trace)
         self._hold_unread()
         self._select()
 
@@ -67,6 +69,12 @@ class Planner:
             reason = held[0].reason if held else "no layer's weight has an axis for them alone"
             raise NothingToGrowError(f"can't add {what}: {reason}")
         return opened
+
+    def _hold_for_other_paths(self, trace: Trace) -> None:
+        named = matching(self.request.only, (leaf.layer for leaf in self.coupling.leaves.values()))
+        chosen = {group.dim for group in self.groups if named.intersection(group.writers)}
+        hold_other_interfaces(trace, self.coupling, self.exact_amounts, chosen)
+        hold_for_unreached(trace, [group for group in self.groups if group.dim not in self.exact_amounts])
 
     def _hold_unread(self) -> None:
         read = {dim for mix in self.coupling.mixes for dim in dims(mix.layout)}
@@ -178,7 +186,8 @@ class Planner:
 
     def nothing_to_grow(self) -> NothingToGrowError:
         holds = [(group.name, group.dim.hold) for group in self.groups if group.dim.hold]
-        hidden = [item for item in holds if item[1].cause is not Cause.INTERFACE] or holds
+        hidden = [item for item in holds if item[1] not in (MODEL_INPUT, MODEL_OUTPUT)] or holds
+        hidden.sort(key=lambda item: item[1].cause is Cause.CHOICE)
         reasons = "; ".join(f"{name}: {why.reason}" for name, why in hidden[:3])
         more = f"; and {len(hidden) - 3} more" if len(hidden) > 3 else ""
         return NothingToGrowError(f"nothing can grow ({reasons or 'no layer writes any channels'}{more})")

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from growkit.errors import RequestError
 from growkit.limits import MAX_AMOUNT
 from growkit.options import INITS
-from growkit.trace.example import Example
+from growkit.trace.example import Example, Examples
 
 NO_EXAMPLE = Example((), {})
 
@@ -38,7 +38,9 @@ class Request:
     protect: Sequence[str] = ()
     _: KW_ONLY
     # The rest belong to one call, and are not stored with the growth.
-    example: Example = NO_EXAMPLE
+    example: Example | Examples = NO_EXAMPLE
+    # Those of the model's earlier growths.
+    earlier: Sequence[Example] = ()
     strict: bool = False
     inplace: bool = False
     # Make large tensors only while they are used, which saves memory and costs time.
@@ -70,6 +72,10 @@ class Request:
 
     def stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS}
+
+    @property
+    def examples(self) -> Examples:
+        return Examples.of(self.example)
 
     @property
     def has_amount(self) -> bool:

@@ -10,7 +10,8 @@ from typing import Any
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from growkit.reporting.tables import grown_table, held_table
+from growkit.errors import some
+from growkit.reporting.tables import grown_table, held_table, unchanged_table
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Report:
     notes: list[str] = field(default_factory=list)
     # What was added, for growth that the table of groups doesn't show.
     description: str = ""
+    # The ways through the model that were traced.
+    paths: list[str] = field(default_factory=list)
+    # Each layer that was neither grown nor held, and why.
+    unchanged: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> Report:
@@ -64,6 +69,10 @@ class Report:
             yield Text(self.description)
         if held := [(group.name, group.before, group.held) for group in self.groups if group.held]:
             yield held_table(held)
+        if self.groups and self.unchanged:
+            yield unchanged_table(self.unchanged)
+        if len(self.paths) > 1:
+            yield Text(f"Paths: {some(self.paths, 6)}")
         share = self.parameters_after / max(self.parameters_before, 1) - 1
         yield Text(f"Parameters: {self.parameters_before:,} -> {self.parameters_after:,} ({share:+.1%})")
         verdict = "not exact: random init changes the function" if self.init == "random" else "exact"

@@ -16,7 +16,7 @@ def plain_table(*columns: str) -> Table:
     for column in columns:
         table.add_column(
             column,
-            justify="right" if column in ("Groups", "Width", "Granularity") else "left",
+            justify="right" if column in ("Groups", "Layers", "Width", "Granularity") else "left",
             overflow="fold",
         )
     return table
@@ -70,4 +70,12 @@ def held_table(held: Sequence[tuple[str, int, str]]) -> Table:
         table.add_row(
             str(len(groups)), shown, Text(some([name for name, _, _ in groups], 1)), Text(groups[0][2])
         )
+    return table
+
+
+def unchanged_table(reasons: dict[str, str]) -> Table:
+    table = plain_table("Layers", "Unchanged", "Why")
+    for reason in dict.fromkeys(reasons.values()):
+        layers = [layer for layer, why in reasons.items() if why == reason]
+        table.add_row(str(len(layers)), Text(some(layers)), reason)
     return table

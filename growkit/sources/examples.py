@@ -10,6 +10,7 @@ from growkit.errors import Attempt, RequestError
 from growkit.integrations import timm, torchvision
 from growkit.integrations.transformers import has_config
 from growkit.integrations.transformers_inputs import inputs_for
+from growkit.pipeline.examples import make_examples
 from growkit.pipeline.history import History, InputSpec, history_of, make_inputs
 from growkit.torch_private import Convolution
 from growkit.trace.example import Example
@@ -32,7 +33,7 @@ def example_for(model: nn.Module, shapes: Sequence[Sequence[int]] = ()) -> Examp
         for step in history.steps:
             candidates = [widen_example(candidates[0], step)]
     else:
-        candidates = list(_guesses(model))
+        candidates = make_examples(history.examples, model)[:1] or list(_guesses(model))
     weight = next(model.parameters(), torch.empty(0))
     candidates = [c.to(weight.dtype).map(lambda tensor: tensor.to(weight.device)) for c in candidates]
     chosen = candidates[0] if len(candidates) == 1 else next((c for c in candidates if _runs(model, c)), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from growkit.apply.modules import copy_with
+from growkit.apply.copying import copy_with
 from growkit.errors import CheckpointError
 from growkit.integrations.wrappers import refresh_wrappers
 from growkit.pipeline.analysis import core_of

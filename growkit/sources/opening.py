@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from growkit.apply.modules import copy_with
+from growkit.apply.copying import copy_with
 from growkit.errors import CheckpointError, some
 from growkit.integrations import hub, timm
 from growkit.pipeline.analysis import core_of

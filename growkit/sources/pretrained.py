@@ -24,8 +24,9 @@ from growkit.store.metadata import Tensors
 from growkit.trace import attributes
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import named_tensors
+from growkit.verify.difference import difference
 from growkit.verify.precision import TOLERANCES, promote
-from growkit.verify.reference import difference, run
+from growkit.verify.reference import run
 
 
 def read_pretrained(settings: dict[str, Any], tensors: Tensors, folder: Path) -> tuple[nn.Module, list[str]]:

@@ -24,8 +24,9 @@ from growkit.store.metadata import Tensors
 from growkit.store.writing import write_file
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import first_names
+from growkit.verify.difference import difference
 from growkit.verify.precision import TOLERANCES, promote
-from growkit.verify.reference import difference, run
+from growkit.verify.reference import run
 
 
 def check_target(path: Path) -> None:

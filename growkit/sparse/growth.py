@@ -15,7 +15,7 @@ from growkit.plan.request import OPTIONS, Request
 from growkit.reporting.channels import Group
 from growkit.reporting.report import Report
 from growkit.steps import Growth
-from growkit.trace.example import Example
+from growkit.trace.example import Examples
 
 if TYPE_CHECKING:
     from growkit.sparse.sparsegrow import SparseGrow
@@ -32,7 +32,7 @@ class Shortage(NamedTuple):
 
 
 def plan_growth(
-    sparse: SparseGrow, example: Example, channels: int | None, options: dict[str, Any]
+    sparse: SparseGrow, example: Examples, channels: int | None, options: dict[str, Any]
 ) -> Growth:
     if unknown := options.keys() - (set(OPTIONS) - {"protect"}):
         raise RequestError(f"expand has no option {', '.join(sorted(unknown))}")
@@ -40,7 +40,7 @@ def plan_growth(
     return prepare(sparse.core, Request(channels, protect=sparse.protected(), **options))
 
 
-def apply_growth(sparse: SparseGrow, example: Example, growth: Growth) -> None:
+def apply_growth(sparse: SparseGrow, example: Examples, growth: Growth) -> None:
     for module in sparse.model.modules():
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             # New rows are calibrated on the example, and each rank has its own.
@@ -62,7 +62,7 @@ def short_of_weights(sparse: SparseGrow) -> dict[str, Shortage]:
     return found
 
 
-def expand_full_layers(sparse: SparseGrow, example: Example, budget: float) -> list[Report]:
+def expand_full_layers(sparse: SparseGrow, example: Examples, budget: float) -> list[Report]:
     reports = []
     groups = analyze(sparse.core, example).groups if sparse.shortages() else []
     for name in list(sparse.shortages()):
@@ -80,7 +80,7 @@ def expand_full_layers(sparse: SparseGrow, example: Example, budget: float) -> l
 
 
 def _largest_within(
-    sparse: SparseGrow, example: Example, group: Group, share: float, budget: float
+    sparse: SparseGrow, example: Examples, group: Group, share: float, budget: float
 ) -> Growth | None:
     units = math.ceil(group.width * max(share, _LEAST_SHARE) / group.step)
     while units > 0:

@@ -17,7 +17,7 @@ from growkit.sparse.growth import Shortage
 from growkit.sparse.sparsegrow import SparseGrow, check_number
 from growkit.steps import Growth
 from growkit.steps.widen import Widen
-from growkit.trace.example import Example
+from growkit.trace.example import Example, Examples
 from growkit.trace.restore import restoring
 
 _CONVOLUTIONS = {nn.Conv1d: torch.conv1d, nn.Conv2d: torch.conv2d, nn.Conv3d: torch.conv3d}
@@ -174,12 +174,12 @@ class ProjectedSparseGrow(SparseGrow):
     def protected(self) -> list[str]:
         return list(self.gates) if self.tasks else super().protected()
 
-    def plan(self, example: Example, channels: int | None, **options: Any) -> Growth:
+    def plan(self, example: Examples, channels: int | None, **options: Any) -> Growth:
         if options.get("strategy", "widen") != "widen":
             raise RequestError("a projected model grows by widening only: a new layer would have no subspace")
         return super().plan(example, channels, **options)
 
-    def grow(self, example: Example, growth: Growth) -> None:
+    def grow(self, example: Examples, growth: Growth) -> None:
         """New units are made silent on earlier tasks, which then lose nothing as their outputs learn."""
         super().grow(example, growth)
         assert isinstance(growth.step, Widen)

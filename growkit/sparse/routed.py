@@ -17,7 +17,7 @@ from growkit.sparse.router import extended
 from growkit.sparse.sparsegrow import SparseGrow, check_number
 from growkit.steps import Growth
 from growkit.steps.widen import Widen
-from growkit.trace.example import Example
+from growkit.trace.example import Examples
 from growkit.trace.tensors import named_tensors
 
 _FROM_OLD_WEIGHTS = (Fill.MEAN, Fill.COPY, Fill.SPLIT, Fill.BALANCED)
@@ -149,7 +149,7 @@ class RoutedSparseGrow(SparseGrow):
     def protected(self) -> list[str]:
         return list(named_tensors(self.core)) if self.tasks else super().protected()
 
-    def plan(self, example: Example, channels: int | None, **options: Any) -> Growth:
+    def plan(self, example: Examples, channels: int | None, **options: Any) -> Growth:
         growth = super().plan(example, channels, **options)
         step = growth.step
         if not isinstance(step, Widen) or step.inputs or step.outputs:
@@ -162,7 +162,7 @@ class RoutedSparseGrow(SparseGrow):
                 )
         return growth
 
-    def grow(self, example: Example, growth: Growth) -> None:
+    def grow(self, example: Examples, growth: Growth) -> None:
         super().grow(example, growth)
         assert isinstance(growth.step, Widen)
         routes = self.routes

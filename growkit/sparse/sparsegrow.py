@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from growkit.apply.modules import copy_with
+from growkit.apply.copying import copy_with
 from growkit.apply.tensors import seeded
 from growkit.errors import RequestError
 from growkit.pipeline.analysis import core_of
@@ -24,7 +24,7 @@ from growkit.sparse.growth import Shortage, apply_growth, expand_full_layers, pl
 from growkit.sparse.pruner import Pruner, unit_axis
 from growkit.sparse.thresholds import Thresholds
 from growkit.steps import Growth, Step
-from growkit.trace.example import Example
+from growkit.trace.example import Examples
 
 _PAPER_ALPHA = 1e-4
 
@@ -161,7 +161,7 @@ class SparseGrow:
         Takes the options of `growkit.expand` that say what grows and how. A group whose growth would
         rewrite a preserved value is held. Returns the report.
         """
-        example = Example.of(example_inputs)
+        example = Examples.of(example_inputs)
         growth = self.plan(example, channels, **options)
         self.grow(example, growth)
         return growth.report
@@ -173,7 +173,7 @@ class SparseGrow:
         """
         if max_parameters is not None:
             check_number("max_parameters", max_parameters, 1)
-        return expand_full_layers(self, Example.of(example_inputs), max_parameters or math.inf)
+        return expand_full_layers(self, Examples.of(example_inputs), max_parameters or math.inf)
 
     def export(self) -> nn.Module:
         """A plain copy of the model, which needs no growkit state and trains like any other."""
@@ -219,10 +219,10 @@ class SparseGrow:
     def protected(self) -> list[str]:
         return self._freezer.protected()
 
-    def plan(self, example: Example, channels: int | None, **options: Any) -> Growth:
+    def plan(self, example: Examples, channels: int | None, **options: Any) -> Growth:
         return plan_growth(self, example, channels, {"seed": self.seed, **options})
 
-    def grow(self, example: Example, growth: Growth) -> None:
+    def grow(self, example: Examples, growth: Growth) -> None:
         apply_growth(self, example, growth)
 
     def shortages(self) -> dict[str, Shortage]:

@@ -1,25 +1,35 @@
 """Widening: more channels in the tensors that the model has."""
 
+import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from torch import nn
 
-from growkit.apply.calibrate import calibrator
+from growkit.apply.calibrate import calibrators
 from growkit.apply.gradmax import cross_entropy, maximise_gradient
 from growkit.couple.coupler import whole_module_types
 from growkit.couple.holds import Cause, Hold
-from growkit.couple.layout import Dim, hold
-from growkit.errors import CheckpointError, RequestError, VerificationError, first_line, some
+from growkit.couple.layout import Dim, dims, hold
+from growkit.couple.values import Mixing
+from growkit.errors import (
+    CheckpointError,
+    NothingToGrowError,
+    RequestError,
+    VerificationError,
+    first_line,
+    some,
+)
 from growkit.plan.planner import Planner, first_plan
 from growkit.plan.request import Request
 from growkit.plan.resizing import AxisGrowth, Fill, Resizing, Run, TensorGrowth
 from growkit.reporting.report import GroupChange
 from growkit.steps._step import Step, count
 from growkit.steps._trial import Growth, Trial
-from growkit.trace.example import Example, map_tensors
-from growkit.trace.recorder import trace_model
+from growkit.trace.containers import map_tensors
+from growkit.trace.example import Example
+from growkit.trace.explore import trace_model
 from growkit.trace.restore import restoring
 from growkit.verify.bisection import find_faults
 from growkit.verify.precision import promote, raised
@@ -47,16 +57,18 @@ class Widen(Step):
         while plan.tensors:
             step = cls._of(plan, request)
             tensors = trial.grow(step)
-            is_drawn = request.init not in ("random", "zero")
+            is_calibrated = request.init not in ("random", "zero")
             found = trial.difference(
-                step, tensors, calibrator(planner.coupling, step, tensors) if is_drawn else None
+                step, tensors, calibrators(planner.coupling, step, tensors) if is_calibrated else {}
             )
             if trial.passes(step, found):
                 if request.batches is not None:
                     with trial.installed(step, tensors) as grown:
                         batches = [map_tensors(batch, raised) for batch in request.batches]
                         maximise_gradient(grown, step, tensors, batches, request.loss or cross_entropy)
-                return trial.growth(step, tensors, found, _changes(planner))
+                trial.notes += _training_notes(trial, planner, step)
+                held = {layer for group in planner.groups if group.dim.hold for layer in group.layers}
+                return trial.growth(step, tensors, found, _changes(planner), held)
             del tensors
             cls._hold_faults(trial, planner)
             plan = planner.plan()
@@ -138,6 +150,32 @@ class Widen(Step):
             inputs={int(index): decode(entry) for index, entry in data["inputs"].items()},
             outputs={int(index): decode(entry) for index, entry in data["outputs"].items()},
         )
+
+
+def _training_notes(trial: Trial, planner: Planner, step: Resizing) -> list[str]:
+    """Where train mode does what verification switches off."""
+    modules, notes = dict(trial.trace.modules), []
+    centred = {
+        dim for mix in planner.coupling.mixes if mix.kind is Mixing.LAYER_NORM for dim in dims(mix.layout)
+    }
+    dropped = [
+        node.meta["module"]
+        for node, value in planner.coupling.values.items()
+        if "dropout" in node.meta.get("operation", "")
+        and node.kwargs.get("p")
+        and any(dim in centred and dim in planner.growth for axis in value.axes for dim in dims(axis))
+    ]
+    if dropped:
+        notes.append(
+            f"dropout on new channels before a LayerNorm adds noise in train mode: {some(dropped, 2)}"
+        )
+    if normed := [
+        name
+        for name in step.tensors
+        if name.endswith(("._u", "weight_u")) and name.rpartition(".")[0] in modules
+    ]:
+        notes.append(f"in train mode, spectral norm sees the new weights, and may rescale: {some(normed, 2)}")
+    return notes
 
 
 def _run(kept: Any, added: Any, span: Any, fill: Any) -> Run:

@@ -1,62 +1,69 @@
-"""Example inputs: calling a model with them, varying them, and listing what comes back."""
+"""Example inputs: one call of a model, or several."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
+from typing import Any, Self
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from growkit.errors import RequestError
-from growkit.integrations.transformers import is_transformers, results_in
+from growkit.trace.containers import map_tensors, output_tensors
+
+Change = Callable[[torch.Tensor], Any]
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, PackedSequence):
-        return value._replace(data=change(value.data))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(map_tensors(item, change) for item in value))
-    if type(value) in (tuple, list):
-        return type(value)(map_tensors(item, change) for item in value)
-    if isinstance(value, Mapping):
-        return {key: map_tensors(item, change) for key, item in value.items()}
-    return value
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, eq=False)
 class Example:
+    """One way to call a model. Growth keeps the result of each, and the shapes of its inputs.
+
+    Args:
+        inputs: One argument, a tuple of positional arguments or a dict of keyword arguments.
+        kwargs: Keyword arguments, beside positional ones.
+        method: What to call in place of the model: a method or a submodule, such as "vae.decode".
+    """
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    method: str
+
+    def __init__(
+        self, inputs: Any, kwargs: Mapping[str, Any] | None = None, *, method: str = "forward"
+    ) -> None:
+        if not isinstance(method, str) or not isinstance(kwargs or {}, Mapping):
+            raise RequestError(
+                "an Example takes its inputs, a dict of keyword arguments, and a method's name"
+            )
+        if isinstance(inputs, Mapping):
+            inputs, kwargs = (), {**inputs, **(kwargs or {})}
+        is_several = type(inputs) in (tuple, list) or (
+            isinstance(inputs, tuple) and type(inputs) is not PackedSequence
+        )
+        vars(self).update(
+            args=tuple(inputs) if is_several else (inputs,), kwargs=dict(kwargs or {}), method=method
+        )
 
     @staticmethod
     def of(inputs: Any) -> Example:
         if isinstance(inputs, Example):
             return inputs
-        if isinstance(inputs, torch.Tensor | PackedSequence):
-            return Example((inputs,), {})
-        if isinstance(inputs, Mapping):
-            return Example((), dict(inputs))
-        if isinstance(inputs, tuple | list):
-            example = Example(tuple(inputs), {})
-            if example.tensors():
-                return example
+        if (example := Example(inputs)).tensors():
+            return example
         raise RequestError(
             "example_inputs must be a tensor, a tuple of positional arguments or a dict of keyword "
-            f"arguments, with a tensor in it; got {inputs!r:.60}"
+            f"arguments, with a tensor in it, or a list of growkit.Example; got {inputs!r:.60}"
         )
 
-    def map(self, change: Callable[[torch.Tensor], Any]) -> Example:
-        return Example(map_tensors(self.args, change), map_tensors(self.kwargs, change))
+    def map(self, change: Change) -> Example:
+        return Example(map_tensors(self.args, change), map_tensors(self.kwargs, change), method=self.method)
 
     def tensors(self) -> list[torch.Tensor]:
         found: list[torch.Tensor] = []
-        self.map(found.append)
+        self.map(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
         return found
 
     def to(self, dtype: torch.dtype) -> Example:
@@ -72,13 +79,29 @@ class Example:
         return self.map(lambda tensor: _vary(tensor, generator))
 
     def call(self, model: Callable[..., Any]) -> Any:
-        return model(*self.args, **self.kwargs)
+        function = model if self.method == "forward" else attrgetter(self.method)(model)
+        return function(*self.args, **self.kwargs)
 
-    def run(self, model: nn.Module, mode: Any = None) -> list[torch.Tensor]:
-        inputs = self.cloned()
-        with mode or nullcontext():
-            result = inputs.call(model)
-        return list(output_tensors(result))
+    def run(self, model: nn.Module) -> list[torch.Tensor]:
+        return list(output_tensors(self.cloned().call(model)))
+
+
+class Examples(tuple[Example, ...]):
+    """All that the user gave. The first is the one whose inputs and outputs may grow."""
+
+    @classmethod
+    def of(cls, inputs: Any) -> Self:
+        if isinstance(inputs, cls):
+            return inputs
+        given = [isinstance(item, Example) for item in inputs] if isinstance(inputs, tuple | list) else []
+        if any(given) and not all(given):
+            raise RequestError(
+                "example_inputs mixes growkit.Example with other things; wrap each call in one"
+            )
+        return cls(inputs if any(given) else [Example.of(inputs)])
+
+    def map(self, change: Change) -> Examples:
+        return Examples(example.map(change) for example in self)
 
 
 def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -89,19 +112,3 @@ def _vary(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         return tensor
     noise = torch.randn(tensor.shape, generator=generator, dtype=torch.float32).to(tensor)
     return tensor.mean() + noise * (tensor.std() or 1.0)
-
-
-def output_tensors(output: Any, depth: int = 8) -> Iterator[torch.Tensor]:
-    """The tensors that make up a model's result, which growth must leave as they are."""
-    if isinstance(output, torch.Tensor):
-        yield output
-        return
-    items: Any = ()
-    if isinstance(output, Mapping):
-        items = results_in(output) if is_transformers(output) else output.values()
-    elif isinstance(output, tuple | list):
-        items = output
-    elif not isinstance(output, nn.Module | type) and not is_transformers(output):
-        items = getattr(output, "__dict__", {}).values()
-    for item in items if depth else ():
-        yield from output_tensors(item, depth - 1)

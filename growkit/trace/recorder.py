@@ -1,7 +1,7 @@
 """Write a torch.fx graph while the model really runs.
 
 Symbolic tracing fails on any `if` about a shape, and torch.export bakes sizes in. Watching a real call
-works for nearly every model, at the price of seeing one path through it.
+works for nearly every model, at the price of seeing one path through it at a time.
 """
 
 from __future__ import annotations
@@ -13,93 +13,101 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from types import FunctionType
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from growkit.errors import Attempt, TraceError, refusing
 from growkit.torch_private import buffers_of, parameters_of, view_base, watching_modules
-from growkit.trace import attributes
-from growkit.trace.example import Example, output_tensors
+from growkit.trace.caches import purge_caches
+from growkit.trace.code import public_methods
+from growkit.trace.containers import output_tensors
+from growkit.trace.graph import ModuleCall, Trace, TracedPath
 from growkit.trace.operations import operation_name
-from growkit.trace.restore import restoring
-from growkit.trace.shortcut import NeedsValues, Shortcut
-from growkit.trace.sizes import Arithmetic, AxisOf, Guard, GuardLog, Traced, logging_guards, traced
+from growkit.trace.paths import Path
+from growkit.trace.shortcut import Shortcut
+from growkit.trace.sizes import AxisOf, GuardLog, Traced, logging_guards, plain, traced
 from growkit.trace.tensors import named_tensors, tensors_in
 
 # They return no tensor, yet depend on every entry of one.
 _READS_ALL = frozenset({"setitem", "tolist", "numpy", "array", "dlpack"})
 
 
-class ModuleCall(NamedTuple):
-    """The tensors that one call of a module or method took and returned."""
+class Rehearsal(TorchFunctionMode):
+    """Notes only which operations run on which weights, and so tells cheaply whether a path is new."""
 
-    inputs: list[fx.Node]
-    outputs: list[fx.Node]
-
-
-@dataclass
-class Trace:
-    graph: fx.Graph
-    guards: list[Guard]
-    outputs: list[fx.Node]
-    # By module path; and for the model's own public methods, under names such as "forward_features()".
-    calls: dict[str, list[ModuleCall]]
-    # Modules that have to be in train mode for auxiliary heads to run.
-    train_modules: list[str]
-    # The model's numeric attributes by path.
-    numbers: dict[str, Any]
-    modules: list[tuple[str, nn.Module]]
-    parameters: list[str]
-
-    @property
-    def unused(self) -> list[str]:
-        used = {node.target for node in self.graph.find_nodes(op="get_attr")}
-        return [name for name in self.parameters if name not in used]
-
-
-class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, whole: Collection[type], shortcut: Shortcut | None) -> None:
+    def __init__(self, trace: Trace, shortcut: Shortcut | None) -> None:
         super().__init__()
-        self.model = model
-        self.whole = tuple(whole)
         self.shortcut = shortcut
-        self.graph = fx.Graph()
+        tensors = tensors_in(trace.modules, parameters_of) | tensors_in(trace.modules, buffers_of)
+        self.state_names = {id(tensor): name for name, tensor in tensors.items()}
+        self.signature: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.perform(func, operation_name(func), args, kwargs or {})
+
+    def perform(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        result = self.shortcut.call(func, name, args, kwargs) if self.shortcut else func(*args, **kwargs)
+        if type(result) is not bool and "dropout" not in name and _has_tensor(result):
+            self.signature.append(name)
+            self.signature += [self.state_names[id(arg)] for arg in args if id(arg) in self.state_names]
+        return result
+
+
+class Recorder(Rehearsal):
+    """Adds one path to a trace. Modules of a `whole` type are one operation."""
+
+    def __init__(self, trace: Trace, shortcut: Shortcut | None, whole: Collection[type]) -> None:
+        super().__init__(trace, shortcut)
+        self.trace, self.model, self.whole = trace, trace.modules[0][1], tuple(whole)
         self.log = GuardLog()
+        self.module_paths = {id(module): path for path, module in trace.modules}
+        self.nodes: dict[int, tuple[weakref.ref[torch.Tensor], fx.Node]] = {}
+        self.added: list[fx.Node] = []
+        self.state_nodes: dict[str, fx.Node] = {}
         self.called: dict[str, list[ModuleCall]] = {}
         self.open_calls: list[ModuleCall] = []
-        self.modules = attributes.walk(model)
-        parameters = tensors_in(self.modules, parameters_of)
-        self.parameters = list(parameters)
-        self.state_names = {
-            id(t): name for name, t in (parameters | tensors_in(self.modules, buffers_of)).items()
-        }
-        self.state_nodes: dict[str, fx.Node] = {}
-        self.module_paths = {id(module): path for path, module in self.modules}
-        self.nodes: dict[int, tuple[weakref.ref[torch.Tensor], fx.Node]] = {}
         self.calls: Counter[str] = Counter()
+        self.inputs: list[torch.Tensor] = []
+        self.vocabularies: dict[int, int] = {}
+        # Each truth value that was read from a tensor, and the module that read it.
+        self.branches: list[tuple[bool, str]] = []
         self.opaque_depth = 0
         self.thread = threading.get_ident()
-        for name in public_methods(type(model)) - vars(model).keys():
-            vars(model)[name] = self._watched(name, getattr(model, name))
 
-    def run(self, example: Example) -> list[fx.Node]:
-        self.nodes.clear()
-        example = example.cloned()
-        for tensor in example.tensors():
-            self._bind(tensor, self._add("placeholder", f"input_{len(self.graph.nodes)}", "input"))
-        with ExitStack() as stack:
-            stack.enter_context(watching_modules(self._enter_module, self._leave_module))
-            stack.enter_context(self._watching_autograd_functions())
-            stack.enter_context(logging_guards(self.log))
-            stack.enter_context(self)
-            result = example.call(self.model)
-        return [self._node(tensor) for tensor in output_tensors(result)]
+    def run(self, path: Path) -> list[torch.Tensor]:
+        """Only inside `restoring`. If the model fails, the trace is left as it was."""
+        own = path.cloned()
+        self.inputs = own.tensors()
+        inputs = [
+            self._bind(t, self._add("placeholder", f"input_{len(self.trace.graph.nodes)}", "input"))
+            for t in self.inputs
+        ]
+        for name in public_methods(type(self.model)):
+            vars(self.model).setdefault(name, self._watched(name, getattr(self.model, name)))
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(watching_modules(self._enter_module, self._leave_module))
+                stack.enter_context(self._watching_autograd_functions())
+                stack.enter_context(logging_guards(self.log))
+                results = list(output_tensors(own.call(self.model, self)))
+        except BaseException:
+            for node in reversed(self.added):
+                self.trace.graph.erase_node(node)
+            raise
+        finally:
+            if self.log.was_hashed:
+                purge_caches()
+        outputs = [self._node(tensor) for tensor in results]
+        path.vocabularies.update(self.vocabularies)
+        self.trace.paths.append(TracedPath(path, inputs, outputs, list(self.state_nodes)))
+        self.trace.state_nodes |= self.state_nodes
+        self.trace.guards += self.log.guards
+        for name, calls in self.called.items():
+            self.trace.calls.setdefault(name, []).extend(calls)
+        return results
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -109,7 +117,11 @@ class _Recorder(TorchFunctionMode):
         self.calls[name] += 1
         self.log.paused = True
         try:
-            result = self.shortcut.call(func, name, args, kwargs) if self.shortcut else func(*args, **kwargs)
+            result = self.perform(func, name, args, kwargs)
+            if func is torch.Tensor.__bool__:
+                self.branches.append((result, self.log.modules[-1]))
+            elif name == "embedding" and len(args) > 1:
+                self._note_vocabulary(*args[:2])
             if self.opaque_depth:
                 return result
             if name in ("shape", "size", "numel"):
@@ -119,6 +131,11 @@ class _Recorder(TorchFunctionMode):
             return result
         finally:
             self.log.paused = False
+
+    def _note_vocabulary(self, ids: torch.Tensor, table: torch.Tensor) -> None:
+        for index, tensor in enumerate(self.inputs):
+            if tensor is ids or tensor is view_base(ids):
+                self.vocabularies[index] = min(len(table), self.vocabularies.get(index, len(table)))
 
     def _traced_size(self, name: str, args: Any, kwargs: Any) -> Any:
         node = self._node(args[0])
@@ -133,6 +150,8 @@ class _Recorder(TorchFunctionMode):
 
         def to_node(item: Any) -> Any:
             if isinstance(item, Traced):
+                if item.log not in (None, self.log):
+                    return plain(item)
                 numbers.append(item)
             return self._node(item) if isinstance(item, torch.Tensor) else item
 
@@ -153,12 +172,13 @@ class _Recorder(TorchFunctionMode):
 
     def _add(self, kind: str, target: Any, name: str, args: Any = (), kwargs: Any = None) -> fx.Node:
         # Arguments given to `create_node` are searched through in Python, which takes longer than the rest.
-        node = self.graph.create_node(kind, target, name=name)
+        node = self.trace.graph.create_node(kind, target, name=name)
         if args:
             node.args = args
         if kwargs:
             node.kwargs = kwargs
-        node.meta["module"] = self.log.modules[-1]
+        node.meta.update(module=self.log.modules[-1], path=len(self.trace.paths))
+        self.added.append(node)
         return node
 
     def _bind(self, tensor: torch.Tensor, node: fx.Node) -> fx.Node:
@@ -177,7 +197,7 @@ class _Recorder(TorchFunctionMode):
         if name is None:
             node = self._add("get_attr", "_unknown", "unknown")
             node.meta["unknown"] = True
-        elif (node := self.state_nodes.get(name)) is None:  # type: ignore[assignment]
+        elif (node := self.trace.state_nodes.get(name) or self.state_nodes.get(name)) is None:  # type: ignore[assignment]
             node = self.state_nodes[name] = self._add("get_attr", name, name.replace(".", "_"))
         return self._bind(tensor, node)
 
@@ -277,87 +297,7 @@ def _autograd_functions(base: Any) -> Iterator[Any]:
         yield from _autograd_functions(cls)
 
 
-@functools.cache
-def public_methods(kind: type) -> frozenset[str]:
-    members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
-    own = members.keys() - dir(nn.Module)
-    return frozenset(name for name in own if isinstance(members[name], FunctionType) and name[0] != "_")
-
-
 def _has_tensor(result: Any) -> bool:
     if isinstance(result, tuple | list):
         return any(isinstance(item, torch.Tensor) for item in result)
     return isinstance(result, torch.Tensor)
-
-
-def set_training(model: nn.Module, paths: Collection[str]) -> None:
-    """Put just these modules in train mode: their children, BatchNorm among them, stay as they are."""
-    for path in paths:
-        model.get_submodule(path).training = True
-
-
-def _trace_training(recorder: _Recorder, example: Example, trace: Trace) -> None:
-    """Add a second pass if it reaches parameters that eval mode left out, such as auxiliary heads."""
-    model = recorder.model
-    untouched = [name for name in recorder.parameters if name not in recorder.state_nodes]
-    if not untouched:
-        return
-    prefixes = {name[:end] for name in untouched for end, letter in enumerate(name) if letter == "."}
-    paths = [path for path, _ in recorder.modules if path == "" or path in prefixes]
-    paths = [path for path in paths if path in recorder.called]
-    nodes, guards, called = (
-        len(trace.graph.nodes),
-        len(trace.guards),
-        {path: list(calls) for path, calls in recorder.called.items()},
-    )
-    set_training(model, paths)
-    outputs = []
-    # Train mode often needs targets; the parameters then count as unused.
-    with Attempt("tracing in train mode"):
-        outputs = recorder.run(example)
-    if outputs and any(name in recorder.state_nodes for name in untouched):
-        trace.outputs += outputs
-        trace.train_modules = paths
-        return
-    for node in reversed(list(trace.graph.nodes)[nodes:]):
-        trace.graph.erase_node(node)
-    del trace.guards[guards:]
-    trace.calls = called
-
-
-def _only_picks_a_kernel(model: nn.Module, guard: Guard) -> bool:
-    """torch's attention layers test for an even number of heads, to choose between equivalent paths."""
-    is_parity = isinstance(guard.left, Arithmetic) and guard.left.apply is operator.mod
-    return is_parity and type(model.get_submodule(guard.module)).__module__.startswith("torch.nn.")
-
-
-def trace_model(model: nn.Module, example: Example, whole: Collection[type] = ()) -> Trace:
-    """Trace the model in eval mode and leave it as it was. Modules of a `whole` type are one operation."""
-    with suppress(NeedsValues, TraceError):
-        return _trace(model, example, whole, Shortcut())
-    return _trace(model, example, whole, None)
-
-
-def _trace(model: nn.Module, example: Example, whole: Collection[type], shortcut: Shortcut | None) -> Trace:
-    with restoring(model) as owners:
-        numbers = attributes.numbers_of(owners, label=True)
-        recorder = _Recorder(model, whole, shortcut)
-        shapes = ", ".join(str(list(tensor.shape)) for tensor in example.tensors())
-        with refusing(TraceError, f"the model does not run on inputs of shape {shapes}"):
-            outputs = recorder.run(example)
-        if not outputs:
-            raise TraceError("the model returns no tensor, so there is nothing to keep the same")
-        trace = Trace(
-            recorder.graph,
-            recorder.log.guards,
-            outputs,
-            recorder.called,
-            [],
-            numbers,
-            recorder.modules,
-            recorder.parameters,
-        )
-        _trace_training(recorder, example, trace)
-    trace.guards = [guard for guard in trace.guards if not _only_picks_a_kernel(model, guard)]
-    trace.graph.output(tuple(trace.outputs))
-    return trace

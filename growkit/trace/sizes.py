@@ -46,11 +46,13 @@ class Guard(NamedTuple):
     module: str
 
 
-@dataclass
+@dataclass(eq=False)
 class GuardLog:
     guards: list[Guard] = field(default_factory=list)
     modules: list[str] = field(default_factory=lambda: [""])
     paused: bool = False
+    # A size was used as a key, so some cache may now have one of these numbers in it.
+    was_hashed: bool = False
 
 
 _log: ContextVar[GuardLog | None] = ContextVar("growkit_guard_log", default=None)
@@ -84,17 +86,30 @@ class Traced:
     """Mixin of TracedInt and TracedFloat."""
 
     origin: Origin
+    # That of the run which made it. One that an earlier run left somewhere is a mere number.
+    log: GuardLog | None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(plain(self)), (plain(self),)
+
 
 class TracedInt(Traced, int):
-    __hash__ = int.__hash__
+    def __hash__(self) -> int:
+        if (log := _log.get()) is not None and not log.paused:
+            log.was_hashed = True
+        return int.__hash__(self)
+
+    def __array_ufunc__(self, function: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        for number in traced_numbers(inputs):
+            _guard(operator.eq, origin_of(number), plain(number))
+        return getattr(function, method)(*map(plain, inputs), **options)
 
     def __float__(self) -> float:
         # `math.sqrt(width)` ends here, and whatever it feeds has to keep its value.
-        _guard(operator.eq, self.origin, plain(self))
+        _guard(operator.eq, origin_of(self), plain(self))
         return float(plain(self))
 
     def __bool__(self) -> bool:
@@ -107,7 +122,7 @@ class TracedFloat(Traced, float):
 
 def traced(number: int | float, origin: Origin) -> Any:
     result = TracedInt(number) if isinstance(number, int) else TracedFloat(number)
-    result.origin = origin
+    result.origin, result.log = origin, _log.get()
     return result
 
 
@@ -116,7 +131,10 @@ def plain(number: Any) -> Any:
 
 
 def origin_of(number: Any) -> Origin:
-    return number.origin if isinstance(number, Traced) else number
+    if not isinstance(number, Traced):
+        return number
+    is_stale = number.log is not None and (log := _log.get()) is not None and log is not number.log
+    return plain(number) if is_stale else number.origin
 
 
 def traced_numbers(value: Any) -> Iterator[Traced]:
@@ -146,7 +164,7 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any
         if not isinstance(other, int | float):
             return NotImplemented
         result = compare(plain(self), plain(other))
-        _guard(compare if result else _OPPOSITE[compare], self.origin, origin_of(other))
+        _guard(compare if result else _OPPOSITE[compare], origin_of(self), origin_of(other))
         return result
 
     return method

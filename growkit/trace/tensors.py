@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from growkit.torch_private import Registry, buffers_of, parameters_of, refresh_flat_weights
+from growkit.torch_private import (
+    Registry,
+    buffers_of,
+    copy_gradient_hooks,
+    parameters_of,
+    refresh_flat_weights,
+)
 from growkit.trace import lazy
 from growkit.trace.attributes import join, walk
 from growkit.trace.lazy import LazyTensor
@@ -46,6 +52,7 @@ def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
         return nn.Parameter(data)
     parameter = nn.Parameter(data, requires_grad=old.requires_grad)
     vars(parameter).update(vars(old))
+    copy_gradient_hooks(old, parameter)
     return parameter
 
 

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from growkit.trace.example import Example
-from growkit.trace.recorder import Trace
+from growkit.trace.example import Example, Examples
+from growkit.trace.graph import Trace
 from growkit.trace.tensors import named_tensors, swap_tensors
 
 # Relative to the largest output. Real faults have been as small as 8e-4.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
 HALF_TOLERANCE = 3e-2
+Inputs = TypeVar("Inputs", Example, Examples)
 
 
 def tolerance(trace: Trace) -> float:
@@ -32,7 +33,7 @@ def raised(tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Te
     return tensor.detach().to(dtype) if is_lower else tensor
 
 
-def promote(model: nn.Module, example: Example, dtype: torch.dtype = torch.float32) -> Example:
+def promote(model: nn.Module, example: Inputs, dtype: torch.dtype = torch.float32) -> Inputs:
     """Raise the model itself, and its example, to at least this precision."""
     pairs = ((name, tensor, raised(tensor, dtype)) for name, tensor in named_tensors(model).items())
     swap_tensors(model, {name: new for name, old, new in pairs if new is not old})

@@ -1,113 +1,137 @@
-"""What a model computes, and how far a grown one is from that."""
+"""What a model computes on each of its paths, and how far a grown one is from that."""
 
-import math
-import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from growkit.apply.tensors import grow_tensor, old_part
 from growkit.errors import Attempt, VerificationError
 from growkit.plan.resizing import Resizing
-from growkit.trace.example import Example
-from growkit.trace.operations import operation_name
-from growkit.trace.recorder import set_training
+from growkit.trace.containers import output_tensors
+from growkit.trace.example import Example, Examples
+from growkit.trace.explore import trace_model
+from growkit.trace.graph import Trace
+from growkit.trace.modes import Harmless
+from growkit.trace.paths import Path, Source
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import count_parameters
-from growkit.verify.precision import full_precision
+from growkit.verify.difference import difference
+from growkit.verify.precision import full_precision, raised
+from growkit.verify.probes import probes, refreshed
 
-# From this many parameters on, each pass takes many seconds.
-_ONE_CASE_FROM = 10**9
-
-
-class _NoDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if "dropout" in operation_name(func) else func(*args, **(kwargs or {}))
+# From this many parameters on, each pass takes many seconds, and only the traced paths are run.
+_NO_PROBES_FROM = 10**9
 
 
-def run(
-    model: nn.Module, example: Example, train_modules: Sequence[str] = (), mode: Any = None
-) -> list[torch.Tensor]:
-    """The outputs in eval mode and then, if auxiliary heads need it, with some modules in train mode."""
+def run(model: nn.Module, path: Path | Example, mode: Any = None) -> list[torch.Tensor]:
+    own = (path if isinstance(path, Path) else Path(path)).cloned()
     with restoring(model), full_precision():
-        for seed in (torch.default_generator.manual_seed, random.seed, numpy.random.seed):
-            seed(0)
-        outputs = example.run(model, mode)
-        if train_modules:
-            set_training(model, train_modules)
-            with _NoDropout():
-                outputs += example.run(model, mode)
-        return outputs
-
-
-def difference(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> float:
-    """The largest difference between outputs, each relative to the largest magnitude of the old one."""
-    if [tensor.shape for tensor in old] != [tensor.shape for tensor in new]:
-        return math.inf
-    worst = 0.0
-    for a, b in zip(old, new, strict=True):
-        a, b = a.detach().cpu().double(), b.detach().cpu().double()
-        # Masked logits are -inf or the dtype's minimum, and say nothing about scale.
-        scale = a[a.abs() < 1e30].abs().max().item() if (a.abs() < 1e30).any() else 1.0
-        errors = torch.where(a == b, 0.0, (a - b).abs().nan_to_num(math.inf, math.inf))
-        worst = max(worst, errors.max().item() / (scale or 1.0) if errors.numel() else 0.0)
-    return worst
+        return list(output_tensors(own.call(model, mode)))
 
 
 def widen_example(example: Example, step: Resizing) -> Example:
     """The example with noise in any new input channels."""
-    if not step.inputs:
-        return example
     places = iter(range(len(example.tensors())))
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         growth = step.inputs.get(next(places))
-        return grow_tensor("input", {"input": tensor}, growth, step) if growth else tensor
+        fits = growth and all(tensor.shape[a.axis :][:1] == (a.old_size,) for a in growth.axes)
+        return grow_tensor("input", {"input": tensor}, growth, step) if growth and fits else tensor
 
-    return example.map(widened)
+    return example.map(widened) if step.inputs else example
 
 
-def old_outputs(outputs: Sequence[torch.Tensor], step: Resizing) -> list[torch.Tensor]:
-    grown = step.outputs
-    return [
-        old_part(tensor, grown[index]) if index in grown else tensor for index, tensor in enumerate(outputs)
-    ]
+def _old_part(tensor: torch.Tensor, old: torch.Tensor, step: Resizing) -> torch.Tensor:
+    """An output without the classes that the step added."""
+    for growth in step.outputs.values() if tensor.shape != old.shape else ():
+        if all(tensor.shape[axis.axis :][:1] == (axis.new_size,) for axis in growth.axes):
+            return old_part(tensor, growth)
+    return tensor
+
+
+class Case(NamedTuple):
+    path: Path
+    outputs: list[torch.Tensor]
+    # The traced path whose calls it makes, or None for a probe.
+    traced: int | None = None
 
 
 class Reference:
-    """What the original model computes, on the example and on fresh inputs."""
+    def __init__(self, model: nn.Module, examples: Example | Examples, trace: Trace | None = None) -> None:
+        trace = trace or trace_model(model, examples)
+        self.cases: list[Case] = []
+        # Outputs that no example asked for may widen, if the user chose their channels.
+        self.lets_outputs_widen = False
+        for index, path in enumerate(traced.path for traced in trace.paths):
+            # A constant example, such as zeros, shows nothing of what a new row does.
+            if any(t.numel() > 1 and t.is_floating_point() and not t.std() for t in path.tensors()):
+                index = None if self._add_first(model, [refreshed(path)], index) else index  # type: ignore[assignment]
+            if path.source is Source.GIVEN:
+                self.cases.append(Case(path, _checkable(run(model, path), path), index))
+            elif path.source is not Source.INNER:
+                self._add_first(model, [path], index)
+        if count_parameters(model) < _NO_PROBES_FROM:
+            for path in trace.repeats:
+                self._add_first(model, [refreshed(path), path])
+            for path in (traced.path for traced in trace.paths if traced.path.source is Source.GIVEN):
+                self._add_first(model, probes(path))
 
-    def __init__(self, model: nn.Module, example: Example, train_modules: Sequence[str] = ()) -> None:
-        self.train_modules = train_modules
-        self.cases = [(example, run(model, example, train_modules))]
-        if any(tensor.isnan().any() for tensor in self.cases[0][1]):
-            raise VerificationError("the original model's output has NaN in it, so growth can't be checked")
-        if not any(tensor.numel() for tensor in self.cases[0][1]):
-            raise VerificationError("the model's output is empty on this example, so growth can't be checked")
-        # Not every model accepts noise: boxes, for one, must be well formed.
-        with Attempt("the original model on fresh inputs"):
-            if count_parameters(model) < _ONE_CASE_FROM:
-                outputs = run(model, fresh := example.fresh(), train_modules)
-                if not any(tensor.isnan().any() for tensor in outputs):
-                    self.cases.append((fresh, outputs))
-        # A constant example, such as zeros, shows nothing of what a row does.
-        if any(t.is_floating_point() and t.numel() > 1 and not t.std() for t in example.tensors()):
-            self.cases.reverse()
+    def _add_first(self, model: nn.Module, paths: Iterable[Path], index: int | None = None) -> bool:
+        """Not every model takes noise, or another size: boxes, for one, must be well formed."""
+        for path in paths:
+            with Attempt("the original model on a probe"):
+                outputs = _checkable(
+                    run(model, path, Harmless() if torch.cuda.is_initialized() else None), path
+                )
+                self.cases.append(Case(path, outputs, index))
+                return True
+        return False
+
+    def in_float64(self, model: nn.Module) -> "Reference":
+        """The same cases, for a model that has been raised to float64."""
+        precise = object.__new__(Reference)
+        paths = [case.path.map(lambda tensor: raised(tensor, torch.float64)) for case in self.cases]
+        vars(precise).update(vars(self), cases=[Case(path, run(model, path)) for path in paths])
+        return precise
 
     def difference(
-        self, grown: nn.Module, steps: Sequence[Resizing], calibrator: Any = None, cases: int | None = None
+        self,
+        grown: nn.Module,
+        steps: Sequence[Resizing],
+        watcher: Callable[[int | None], Any] = lambda index: None,
+        cases: Sequence[Case] | None = None,
     ) -> float:
-        """The `calibrator` watches the first case."""
-        worst = 0.0
-        for index, (example, expected) in enumerate(self.cases[:cases]):
+        """`watcher` gives the mode in which to run a traced path."""
+        worst, adds_classes = 0.0, any(step.outputs for step in steps)
+        for path, expected, index in self.cases if cases is None else cases:
+            is_given = path.source in (Source.GIVEN, Source.TRAINING)
+            if adds_classes and not is_given:
+                continue  # Such a path may well end in a softmax, which new classes change.
             for step in steps:
-                example = widen_example(example, step)
-            outputs = run(grown, example, self.train_modules, None if index else calibrator)
-            for step in reversed(steps):
-                outputs = old_outputs(outputs, step)
+                path = replace(path, example=widen_example(path.example, step))
+            outputs = run(grown, path, watcher(index))
+            for step in reversed(steps if len(outputs) == len(expected) else ()):
+                outputs = [_old_part(new, old, step) for old, new in zip(expected, outputs, strict=True)]
+            # Where classes and positions share an axis, their places are known only for the example.
+            if (self.lets_outputs_widen and not is_given) or (adds_classes and index is None):
+                outputs = [
+                    new if new.shape == old.shape else old
+                    for old, new in zip(expected, outputs, strict=False)
+                ]
             worst = max(worst, difference(expected, outputs))
         return worst
+
+
+def _checkable(outputs: list[torch.Tensor], path: Path) -> list[torch.Tensor]:
+    if any(tensor.isnan().any() for tensor in outputs):
+        raise VerificationError(
+            f"before any growth {path.label} has NaN in its output, so growth can't be checked"
+        )
+    if not any(tensor.numel() for tensor in outputs):
+        raise VerificationError(
+            f"the output of {path.label} is empty on this example, so growth can't be checked"
+        )
+    return outputs

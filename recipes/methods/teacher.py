@@ -6,7 +6,7 @@ from typing import Any
 from growkit.recipes.training.method import Batches, Method
 from torch import nn
 
-from growkit.apply.modules import copy_with
+from growkit.apply.copying import copy_with
 from growkit.pipeline.history import History, history_of
 from growkit.sources.replay import replay
 from growkit.sparse.gate import State, section

@@ -148,7 +148,7 @@ def test_an_auxiliary_head_that_runs_only_in_training():
 
 
 def test_an_untouched_parameter_is_reported():
-    model = Net(lambda m, x: m.used(x), used=mlp(3, 4, 2), spare=nn.Linear(4, 4))
+    model = Net(lambda m, x: m.used(x), used=mlp(3, 4, 2), spare=nn.Linear(5, 5))
     assert "spare.weight" in str(growkit.report(growkit.expand(model, torch.randn(4, 3), 2)))
 
 

@@ -1,0 +1,259 @@
+"""Trace the given paths through a model, and search for the others."""
+
+import operator
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from torch import fx, nn
+
+from growkit.errors import Attempt, TraceError, refusing
+from growkit.integrations.libraries import is_users
+from growkit.torch_private import parameters_of
+from growkit.trace import attributes
+from growkit.trace.code import has_users_code, methods_of, public_methods, uses_of
+from growkit.trace.containers import output_tensors
+from growkit.trace.example import Example, Examples
+from growkit.trace.graph import Interface, ModuleCall, Trace
+from growkit.trace.guesses import guessed_calls
+from growkit.trace.modes import Harmless
+from growkit.trace.paths import Path, Source
+from growkit.trace.recorder import Recorder, Rehearsal
+from growkit.trace.restore import restoring
+from growkit.trace.shortcut import NeedsValues, Shortcut
+from growkit.trace.sizes import Arithmetic, Guard
+from growkit.trace.tensors import tensors_in
+from growkit.trace.unreached import unreached_layers
+from growkit.trace.variations import in_training, optional_arguments, plain_variations, searching_variations
+
+# The search may run this many operations for each of the given paths', and at least the second number.
+_EFFORT, _LEAST_EFFORT = 30, 30_000
+# What one more run costs beside its operations, for each module.
+_OVERHEAD = 1
+
+
+def trace_model(
+    model: nn.Module,
+    examples: Example | Examples,
+    whole: Collection[type] = (),
+    earlier: Sequence[Example] = (),
+) -> Trace:
+    """The model is left as it was. Modules of a `whole` type are one operation.
+
+    The examples of `earlier` growths count as given, if the model still runs on them.
+    """
+    explorer = _Explorer(model, whole)
+    for example in Examples.of(examples):
+        explorer.require(_path_of(example))
+    explorer.effort = max(_EFFORT * len(explorer.trace.graph.nodes), _LEAST_EFFORT)
+    for example in earlier:
+        explorer.offer(_path_of(example))
+    for search in (explorer.call_methods, explorer.call_layers):
+        explorer.vary_new_paths()
+        search()
+    explorer.vary_new_paths()
+    return explorer.finish()
+
+
+def _path_of(example: Example) -> Path:
+    return Path(example, label="the model" if example.method == "forward" else f"{example.method}()")
+
+
+class _Explorer:
+    def __init__(self, model: nn.Module, whole: Collection[type]) -> None:
+        modules = attributes.walk(model)
+        self.model, self.whole = model, whole
+        self.trace = Trace(modules, list(tensors_in(modules, parameters_of)))
+        self.seen: set[Any] = set()
+        self.idle: set[str] = set()
+        # Traced paths that have not been varied yet, with the branches that each took.
+        self.waiting: deque[tuple[Path, list[tuple[bool, str]]]] = deque()
+        self.effort = 0
+        self.needs_values = False
+
+    def _run(self, path: Path, *, record: bool) -> tuple[Any, Any]:
+        """The mode that watched the path, and what tells the path from others."""
+        for shortcut in [None] if self.needs_values else [Shortcut(), None]:
+            is_own = path.source not in (Source.GIVEN, Source.TRAINING)
+            with (
+                restoring(self.model) as owners,
+                suppress(NeedsValues, *[Exception] * (shortcut is not None and record)),
+            ):
+                mode: Any
+                with Harmless(self.model.parameters(), self.effort) if is_own else nullcontext():
+                    if record:
+                        numbers = attributes.numbers_of(owners, label=True)
+                        outputs = (mode := Recorder(self.trace, shortcut, self.whole)).run(path)
+                        self.trace.numbers = self.trace.numbers or numbers
+                        self.waiting.append((path, mode.branches))
+                    else:
+                        mode = Rehearsal(self.trace, shortcut)
+                        try:
+                            outputs = list(output_tensors(path.cloned().call(self.model, mode)))
+                        finally:
+                            self.effort -= len(mode.signature) + _OVERHEAD * len(self.trace.modules)
+                self.needs_values |= shortcut is None and path.source is Source.GIVEN
+                return mode, (path.example.method, *mode.signature, *(tensor.shape[1:] for tensor in outputs))
+        raise AssertionError
+
+    def require(self, path: Path) -> None:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in path.tensors())
+        with refusing(TraceError, f"{path.label} does not run on inputs of shape {shapes}"):
+            _, signature = self._run(path, record=True)
+        if not self.trace.paths[-1].outputs:
+            raise TraceError(f"{path.label} returns no tensor, so there is nothing to keep the same")
+        self.seen.add(signature)
+
+    def offer(self, path: Path, *, needs_layers: bool = False) -> bool | None:
+        """Trace the path if it is new, and say whether it was; None if the model fails on it."""
+        with Attempt(path.label):
+            rehearsal, signature = self._run(path, record=False)
+            has_outputs = not isinstance(signature[-1], str)
+            is_new = has_outputs and signature not in self.seen
+            if needs_layers:
+                reached = set(self.trace.unused).intersection(rehearsal.signature)
+                is_new &= bool(reached) and not self._is_another_kind(path, reached)
+            if is_new:
+                self.seen.add(signature)
+                self._run(path, record=True)
+            return is_new
+        return None
+
+    def _is_another_kind(self, path: Path, reached: set[str]) -> bool:
+        """A text in a submodule, such as norm="rms", says what it is. The other kind's bias stays idle."""
+        is_kind = bool(path.attribute and path.attribute.module and isinstance(path.attribute.value, str))
+        is_kind = is_kind and all(self.model.get_parameter(name).ndim < 2 for name in reached)
+        self.idle |= reached if is_kind else set()
+        return is_kind
+
+    def _first_that_runs(self, paths: Iterable[Path]) -> bool:
+        return any(self.offer(path) is not None for path in paths if self.effort > 0)
+
+    def _has_unreached(self, name: str) -> bool:
+        return any(parameter.startswith(f"{name}." if name else "") for parameter in self.trace.unused)
+
+    def vary_new_paths(self) -> None:
+        while self.waiting:
+            path, branches = self.waiting.popleft()
+            is_given = path.source is Source.GIVEN
+            training = None if path.training else in_training(self.trace.modules, path)
+            if training and (is_given or self.effort > 0) and self.offer(training) is False and is_given:
+                self.trace.repeats.append(training)
+            if self.effort > 0:
+                self._vary(path, branches)
+
+    def _vary(self, path: Path, branches: list[tuple[bool, str]]) -> None:
+        for variation in list(plain_variations(self.trace, path, branches)):
+            if self.effort > 0:
+                self.offer(variation)
+        for variations in list(optional_arguments(self.trace, path)):
+            self._first_that_runs(variations)
+        # The innermost first, since they have the fewest ways to go.
+        for name, module in reversed(self.trace.modules if self.trace.unused and not path.training else ()):
+            has_code = name in self.trace.calls and not type(module).__module__.startswith("torch.")
+            for variation in searching_variations(self.trace, path, name, branches) if has_code else ():
+                if not self._has_unreached(name) or self.effort <= 0:
+                    break
+                self.offer(variation, needs_layers=True)
+
+    def call_methods(self) -> None:
+        given = {traced.path.example.method for traced in self.trace.paths}
+        for owner, module in self.trace.modules:
+            for name in public_methods(type(module)) if has_users_code(module) else ():
+                method = attributes.join(owner, name)
+                is_known = (
+                    method in given
+                    or f"{method}()" in self.trace.calls
+                    or (owner and _is_helper(module, name))
+                )
+                if not is_known and is_users(methods_of(type(module))[name]):
+                    self._call_method(module, name, method)
+
+    def _call_method(self, module: nn.Module, name: str, method: str) -> None:
+        uses = uses_of(module, name)
+        if not uses.returns or not uses.modules:
+            return
+        source = Source.METHOD if module is self.model else Source.INNER
+        calls = guessed_calls(self.trace, method, getattr(module, name), uses.modules) if uses.is_pure else ()
+        if (
+            not self._first_that_runs(Path(call, source, f"{method}()") for call in calls)
+            and module is self.model
+        ):
+            inside = {id(child) for used in uses.modules for child in (used, *_items(used))}
+            known = [
+                c for path, m in self.trace.modules if id(m) in inside for c in self.trace.calls.get(path, ())
+            ]
+            nodes = [node for call in known for node in (*call.inputs, *call.outputs)]
+            what = f"may be used by {name}(), which did not run; add growkit.Example(..., method={name!r})"
+            self.trace.interfaces.append(Interface(nodes, what))
+
+    def call_layers(self) -> None:
+        """The outermost modules that have not been called, and that have layers inside to learn about."""
+        for name, module in self.trace.modules if self.trace.unused else ():
+            is_compound = "forward" in methods_of(type(module)) and any(module.children())
+            if name not in self.trace.calls and is_compound and self._has_unreached(name):
+                calls = guessed_calls(self.trace, name, module.forward, [module])
+                self._first_that_runs(Path(call, Source.LAYER, name) for call in calls)
+
+    def finish(self) -> Trace:
+        trace = self.trace
+        trace.interfaces += [
+            Interface(
+                [*call.inputs, *call.outputs],
+                f"is an input or output of {name}(); choose it with only= to widen it",
+            )
+            for name in public_methods(type(self.model))
+            if _is_offered(self.model, name)
+            for call in trace.calls.get(f"{name}()", ())
+            if _is_an_end(call)
+        ]
+        trace.unreached = [layer for layer in unreached_layers(trace) if layer.layer not in self.idle]
+        trace.guards = [guard for guard in trace.guards if not _only_picks_a_kernel(self.model, guard)]
+        trace.graph.output(tuple(node for traced in trace.paths for node in traced.outputs))
+        return trace
+
+
+def _items(module: nn.Module) -> list[nn.Module]:
+    return list(module.children()) if isinstance(module, nn.ModuleList | nn.ModuleDict) else []
+
+
+def _is_helper(module: nn.Module, name: str) -> bool:
+    forward = methods_of(type(module)).get("forward")
+    return forward is not None and name in forward.__code__.co_names
+
+
+def _is_offered(model: nn.Module, name: str) -> bool:
+    """By custom, `forward_features` and the like are stages whose widths the model declares."""
+    is_own = is_users(methods_of(type(model))[name])
+    return name in ("encode", "decode") or (is_own and not name.startswith("forward"))
+
+
+def _is_an_end(call: ModuleCall) -> bool:
+    """Whether the call has the model's first layers or its last, as `encode` and `decode` do."""
+    before, through = _weights_behind(call.inputs), _weights_behind(call.outputs)
+    waiting, after = list(call.outputs), set[fx.Node]()
+    while waiting:
+        users = waiting.pop().users.keys() - after
+        after |= users
+        waiting += users
+    return bool(call.inputs and through - before) and (not before or _weights_behind(after) <= through)
+
+
+def _weights_behind(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    waiting, seen = list(nodes), set[fx.Node]()
+    while waiting:
+        sources = set(waiting.pop().all_input_nodes) - seen
+        seen |= sources
+        waiting += sources
+    return {
+        node
+        for node in seen
+        if node.op == "get_attr" and len(node.meta["shape"]) > 1 and "unknown" not in node.meta
+    }
+
+
+def _only_picks_a_kernel(model: nn.Module, guard: Guard) -> bool:
+    """torch's attention layers test for an even number of heads, to choose between equivalent paths."""
+    is_parity = isinstance(guard.left, Arithmetic) and guard.left.apply is operator.mod
+    return is_parity and type(model.get_submodule(guard.module)).__module__.startswith("torch.nn.")

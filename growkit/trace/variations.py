@@ -1,0 +1,176 @@
+"""Paths that differ from a given one in one thing: an argument, an attribute, a branch or a size."""
+
+import inspect
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from growkit.integrations.libraries import is_users
+from growkit.torch_private import RunningNorm, children_of, parameters_of
+from growkit.trace.code import compared_constants, has_users_code, may_read_training, words_of
+from growkit.trace.example import Example
+from growkit.trace.graph import Trace
+from growkit.trace.guesses import optional_tensors
+from growkit.trace.paths import Path, Setting, Source
+from growkit.trace.sizes import Attribute, AxisOf
+
+_LONGEST = 4096
+_MOST_BRANCHES = 16
+
+
+def in_training(modules: list[tuple[str, nn.Module]], path: Path) -> Path | None:
+    """BatchNorm and dropout treat each channel by itself in both modes, so they stay in eval mode."""
+
+    def takes_part(module: nn.Module) -> bool:
+        is_dropout = not (children_of(module) or parameters_of(module) or is_users(type(module)))
+        return may_read_training(module) and not is_dropout and not isinstance(module, RunningNorm)
+
+    if not (training := tuple(name for name, module in modules if takes_part(module))):
+        return None
+    source = Source.TRAINING if path.source is Source.GIVEN else path.source
+    return replace(path, source=source, label=f"{path.label} in train mode", training=training)
+
+
+def _varied(path: Path, what: str, **changes: Any) -> Path:
+    source = Source.VARIED if path.source in (Source.GIVEN, Source.TRAINING) else path.source
+    return replace(
+        path,
+        source=source,
+        label=f"{path.label} {'and' if ' with ' in path.label else 'with'} {what}",
+        vocabularies={},
+        **changes,
+    )
+
+
+def _containers(module: nn.Module) -> list[Any]:
+    return [
+        m
+        for m in module.modules()
+        if isinstance(m, nn.ModuleList | nn.ModuleDict | nn.ParameterList | nn.ParameterDict)
+    ]
+
+
+def _alternatives(module: nn.Module, value: Any, is_searching: bool) -> list[Any]:
+    """Keys and indices of containers are tried only in search of layers that have not been reached."""
+    if isinstance(value, bool):
+        return [not value]
+    containers = _containers(module) if is_searching else []
+    constants = compared_constants(module)
+    texts = [key for container in containers for key in getattr(container, "keys", tuple)()]
+    texts += [*(constant for constant in constants if isinstance(constant, str)), ""]
+    numbers = [*range(max([2, *map(len, containers)]))]
+    numbers += [
+        n + step for n in constants if not isinstance(n, str) and abs(n) <= _LONGEST for step in (0, 1, -1)
+    ]
+    if isinstance(value, torch.Tensor):
+        is_index = is_searching and not value.is_floating_point() and value.ndim < 2
+        return [torch.full_like(value, number) for number in dict.fromkeys(numbers)] if is_index else []
+    options: list[Any] = (
+        texts if isinstance(value, str) else numbers if isinstance(value, int | float) else []
+    )
+    options = [*numbers, *texts] if value is None and is_searching else options
+    return [option for option in dict.fromkeys(options) if option != value]
+
+
+def _arguments(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str | int, Any]:
+    """What a call passes, by position or keyword, and the defaults of what it leaves out."""
+    parameters = list(inspect.signature(module.forward).parameters.values())
+    left_out = [p for i, p in enumerate(parameters) if i >= len(args) or p.kind is p.KEYWORD_ONLY]
+    defaults: dict[str | int, Any] = {p.name: p.default for p in left_out if p.default is not p.empty}
+    return dict([*enumerate(args), *defaults.items(), *kwargs.items()])
+
+
+def _with_argument(path: Path, name: str | int, value: Any) -> Path:
+    args, kwargs = list(path.example.args), dict(path.example.kwargs)
+    if isinstance(name, int):
+        args[name] = value
+    else:
+        kwargs[name] = value
+    shown = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+    return _varied(path, f"{shown} as argument {name!r}", example=Example(tuple(args), kwargs))
+
+
+def _settings(path: Path, name: str, module: nn.Module, is_searching: bool) -> Iterator[Path]:
+    words = words_of(module) - {"training"}
+    for key, value in list(vars(module).items()):
+        # A number is more likely a size than a choice, unless it is small.
+        if key in words and (
+            isinstance(value, bool | str) or (type(value) in (int, float) and 0 <= value < 3)
+        ):
+            for other in _alternatives(module, value, is_searching):
+                yield _varied(path, f"{key}={other!r}", attribute=Setting(name, key, other))
+
+
+def plain_variations(trace: Trace, path: Path, branches: list[tuple[bool, str]]) -> Iterator[Path]:
+    """Other ways through the user's own code, whether or not they use other layers."""
+    modules = dict(trace.modules)
+    if has_users_code(model := modules[""]) and path.example.method == "forward":
+        for name, value in _arguments(model, path.example.args, path.example.kwargs).items():
+            yield from (_with_argument(path, name, other) for other in _alternatives(model, value, False))
+        yield from _settings(path, "", model, False)
+    own = [(index, taken) for index, (taken, name) in enumerate(branches) if has_users_code(modules[name])]
+    for index, taken in own[:_MOST_BRANCHES]:
+        yield _varied(path, "another branch taken", branch=(index, not taken))
+    for old, new in _other_sizes(trace, path, modules):
+        example = path.example.map(partial(resized, sizes={old: new}))
+        yield _varied(path, f"inputs of size {new}", example=example)
+
+
+def optional_arguments(trace: Trace, path: Path) -> Iterator[Iterator[Path]]:
+    """For each argument of the user's forward pass that is None, calls that pass a tensor for it."""
+    model = trace.modules[0][1]
+    if has_users_code(model) and path.example.method == "forward":
+        for name, value in _arguments(model, path.example.args, path.example.kwargs).items():
+            if value is None:
+                yield map(partial(_with_argument, path, name), optional_tensors(trace, ""))
+
+
+def resized(tensor: torch.Tensor, sizes: dict[int, int], axes: Sequence[int] | None = None) -> torch.Tensor:
+    """Cut or repeat those of the axes whose size is listed."""
+    for axis in range(tensor.ndim) if axes is None else axes:
+        if (old := tensor.shape[axis]) in sizes and old:
+            tensor = tensor.index_select(axis, torch.arange(sizes[old], device=tensor.device) % old)
+    return tensor
+
+
+def _other_sizes(trace: Trace, path: Path, modules: dict[str, nn.Module]) -> list[tuple[int, int]]:
+    """Sizes of the inputs at which a comparison in the user's code comes out the other way."""
+    sizes = {size for tensor in path.tensors() for size in tensor.shape}
+    found: dict[tuple[int, int], None] = {}
+    for compare, left, right, name in trace.guards:
+        for size, bound, order in ((left, right, 1), (right, left, -1)):
+            limit = trace.numbers.get(bound.path) if isinstance(bound, Attribute) else bound
+            if isinstance(size, AxisOf) and type(limit) is int and has_users_code(modules[name]):
+                old = size.node.meta["shape"][size.axis]
+                others = [new for new in (limit, limit + 1, limit - 1) if not compare(*(new, limit)[::order])]
+                if old in sizes and others and 0 < others[0] <= _LONGEST and compare is not operator.eq:
+                    found[old, others[0]] = None
+    return list(found)
+
+
+def searching_variations(
+    trace: Trace, path: Path, name: str, branches: list[tuple[bool, str]]
+) -> Iterator[Path]:
+    """Ways in which the module `name`, which has been called, might come to use the rest of its layers."""
+    module = dict(trace.modules)[name]
+    is_top = not name and path.example.method == "forward"
+    # Of a submodule's arguments only those are known that it has defaults for.
+    given = (path.example.args, path.example.kwargs) if is_top else ((), {})
+    places = list(inspect.signature(module.forward).parameters)
+    for key, value in _arguments(module, *given).items():
+        tensors = optional_tensors(trace, name) if value is None else []
+        for other in (*tensors, *_alternatives(module, value, True)):
+            if is_top:
+                yield _with_argument(path, key, other)
+            elif name:
+                for place in (key, places.index(str(key))):
+                    yield _varied(path, f"another {key} for {name}", argument=Setting(name, place, other))
+    yield from _settings(path, name, module, True)
+    for index, (taken, owner) in enumerate(branches):
+        if owner == name:
+            yield _varied(path, "another branch taken", branch=(index, not taken))
