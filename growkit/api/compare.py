@@ -34,7 +34,9 @@ def _added_outputs(reference: Reference, model: nn.Module) -> list[Resizing]:
     grown = {}
     for index, (a, b) in enumerate(zip(old, run(model, example), strict=False)):
         if a.ndim == b.ndim and a.ndim and a.shape[-1] < b.shape[-1]:
-            grown[index] = TensorGrowth((AxisGrowth(a.ndim - 1, (Run(a.shape[-1]),)),))
+            grown[index] = TensorGrowth(
+                (AxisGrowth(a.ndim - 1, (Run(a.shape[-1], b.shape[-1] - a.shape[-1]),)),)
+            )
     return [Resizing(outputs=grown)]
 
 

@@ -1,8 +1,7 @@
 """Widening: more channels in the tensors that the model has."""
 
-import warnings
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from torch import nn
@@ -15,7 +14,6 @@ from growkit.couple.layout import Dim, dims, hold
 from growkit.couple.values import Mixing
 from growkit.errors import (
     CheckpointError,
-    NothingToGrowError,
     RequestError,
     VerificationError,
     first_line,
