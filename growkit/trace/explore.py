@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from growkit.errors import Attempt, TraceError, refusing
 from growkit.integrations.libraries import is_users
+from growkit.limits import without_collector
 from growkit.torch_private import parameters_of
 from growkit.trace import attributes
 from growkit.trace.code import has_users_code, methods_of, public_methods, uses_of
@@ -33,6 +34,7 @@ _EFFORT, _LEAST_EFFORT = 30, 30_000
 _OVERHEAD = 1
 
 
+@without_collector()
 def trace_model(
     model: nn.Module,
     examples: Example | Examples,
@@ -71,6 +73,7 @@ class _Explorer:
         self.waiting: deque[tuple[Path, list[tuple[bool, str]]]] = deque()
         self.effort = 0
         self.needs_values = False
+        self.has_users_code = any(has_users_code(module) for _, module in modules)
 
     def _run(self, path: Path, *, record: bool) -> tuple[Any, Any]:
         """The mode that watched the path, and what tells the path from others."""
@@ -136,11 +139,13 @@ class _Explorer:
     def vary_new_paths(self) -> None:
         while self.waiting:
             path, branches = self.waiting.popleft()
-            is_given = path.source is Source.GIVEN
-            training = None if path.training else in_training(self.trace.modules, path)
-            if training and (is_given or self.effort > 0) and self.offer(training) is False and is_given:
-                self.trace.repeats.append(training)
-            if self.effort > 0:
+            if training := None if path.training else in_training(self.trace.modules, path):
+                is_given = path.source is Source.GIVEN
+                # In train mode a library's code adds little but dropout, unless it has layers to spare.
+                may_differ = self.has_users_code or self.trace.unused
+                is_new = may_differ and (is_given or self.effort > 0) and self.offer(training)
+                self.trace.repeats += [training] * (is_given and not is_new)
+            if self.effort > 0 and (self.has_users_code or self.trace.unused):
                 self._vary(path, branches)
 
     def _vary(self, path: Path, branches: list[tuple[bool, str]]) -> None:
@@ -159,7 +164,7 @@ class _Explorer:
 
     def call_methods(self) -> None:
         given = {traced.path.example.method for traced in self.trace.paths}
-        for owner, module in self.trace.modules:
+        for owner, module in self.trace.modules if self.has_users_code else ():
             for name in public_methods(type(module)) if has_users_code(module) else ():
                 method = attributes.join(owner, name)
                 is_known = (
@@ -208,7 +213,8 @@ class _Explorer:
             for call in trace.calls.get(f"{name}()", ())
             if _is_an_end(call)
         ]
-        trace.unreached = [layer for layer in unreached_layers(trace) if layer.layer not in self.idle]
+        if trace.unused or self.has_users_code or len(trace.paths) > 1:
+            trace.unreached = [layer for layer in unreached_layers(trace) if layer.layer not in self.idle]
         trace.guards = [guard for guard in trace.guards if not _only_picks_a_kernel(self.model, guard)]
         trace.graph.output(tuple(node for traced in trace.paths for node in traced.outputs))
         return trace

@@ -51,7 +51,7 @@ class Trace:
     guards: list[Guard] = field(default_factory=list)
     # A node's meta["path"] is its place in this list.
     paths: list[TracedPath] = field(default_factory=list)
-    # Paths that make the same calls as a traced one, and are only verified.
+    # Paths that are verified and not traced, since they make much the same calls as one that is.
     repeats: list[Path] = field(default_factory=list)
     # By module path; and for the model's own public methods, under names such as "forward_features()".
     calls: dict[str, list[ModuleCall]] = field(default_factory=dict)

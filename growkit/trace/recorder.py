@@ -50,9 +50,9 @@ class Rehearsal(TorchFunctionMode):
 
     def perform(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         result = self.shortcut.call(func, name, args, kwargs) if self.shortcut else func(*args, **kwargs)
-        if type(result) is not bool and "dropout" not in name and _has_tensor(result):
+        if "dropout" not in name and _has_tensor(result):
             self.signature.append(name)
-            self.signature += [self.state_names[id(arg)] for arg in args if id(arg) in self.state_names]
+            self.signature += filter(None, map(self.state_names.get, map(id, args)))
         return result
 
 
@@ -177,7 +177,7 @@ class Recorder(Rehearsal):
             node.args = args
         if kwargs:
             node.kwargs = kwargs
-        node.meta.update(module=self.log.modules[-1], path=len(self.trace.paths))
+        node.meta["module"], node.meta["path"] = self.log.modules[-1], len(self.trace.paths)
         self.added.append(node)
         return node
 
@@ -236,8 +236,10 @@ class Recorder(Rehearsal):
         self._close_call(kwargs_and_result[-1])
 
     def _nodes_in(self, value: Any) -> list[fx.Node]:
-        tensors = [value] if isinstance(value, torch.Tensor) else output_tensors(value, 2)
-        return [node for tensor in tensors if (node := self._known(tensor))]
+        single = value[0] if type(value) is tuple and len(value) == 1 else value
+        if type(single) is torch.Tensor:
+            return [node] if (node := self._known(single)) else []
+        return [node for tensor in output_tensors(value, 2) if (node := self._known(tensor))]
 
     def _open_call(self, path: str, args: Any) -> None:
         self.open_calls.append(call := ModuleCall(self._nodes_in(args), []))
@@ -298,6 +300,8 @@ def _autograd_functions(base: Any) -> Iterator[Any]:
 
 
 def _has_tensor(result: Any) -> bool:
+    if type(result) is torch.Tensor:
+        return True
     if isinstance(result, tuple | list):
         return any(isinstance(item, torch.Tensor) for item in result)
     return isinstance(result, torch.Tensor)

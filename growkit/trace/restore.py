@@ -103,7 +103,7 @@ def _detach(found: list[Owner], saved: dict[int, tuple[Any, list[Any]]]) -> None
         for name, value in items:
             if type(value) is torch.Tensor and not value.requires_grad:
                 vars(module)[name] = cloned(value)
-            elif type(value) not in _SCALARS:
+            elif type(value) not in _SCALARS and type(value) is not tuple:
                 _snapshot(value, saved)
 
 
