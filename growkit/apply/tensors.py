@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from growkit.plan.resizing import AxisGrowth, Fill, Resizing, Run, TensorGrowth
+from growkit.plan.resizing import DRAWN, AxisGrowth, Fill, Resizing, Run, TensorGrowth
 from growkit.trace.lazy import LazyTensor, short_lived, values_of
 
 
@@ -93,12 +93,21 @@ def grow_tensor(
     memory = short_lived(growth.new_shape(tuple(old.shape)), old.dtype) if is_transient else None
     new = carry_tensor(old, growth, out=memory)
     # The shape is part of the seed, or a second growth would repeat the rows of the first.
-    filler = _Filler(old, new, growth.std, scale, seeded(step.seed, name, tuple(old.shape)))
+    filler = _Filler(old, new, growth, scale, seeded(step.seed, name, tuple(old.shape)))
     for axis in growth.axes:
         for run, _, start in axis.placed():
             if run.added:
                 filler.fill(axis, run, start + run.kept)
+    if growth.padding_row is not None:
+        _clear_padding_row(new, growth, growth.padding_row)
     return new
+
+
+def _clear_padding_row(table: torch.Tensor, growth: TensorGrowth, row: int) -> None:
+    """The row gets no gradient, so whatever was drawn for it would stay for ever."""
+    axes = {axis.axis: axis for axis in growth.axes}
+    if 1 in axes:
+        table[axes[0].old_positions()[row] if 0 in axes else row, axes[1].new_positions(*DRAWN)] = 0
 
 
 def _typical(values: torch.Tensor) -> torch.Tensor:
@@ -111,11 +120,12 @@ class _Filler:
         self,
         old: torch.Tensor,
         new: torch.Tensor,
-        std: float,
+        growth: TensorGrowth,
         scale: torch.Tensor | None,
         generator: torch.Generator,
     ) -> None:
-        self.old, self.new, self.std, self.scale, self.generator = old, new, std, scale, generator
+        self.old, self.new, self.scale, self.generator = old, new, scale, generator
+        self.std, self.correction = growth.std, growth.correction
 
     def _normal(self, shape: torch.Size) -> torch.Tensor:
         noise = torch.randn(shape, generator=self.generator)
@@ -148,6 +158,16 @@ class _Filler:
             case Fill.BALANCED:
                 copies = self._normal(block.shape).unflatten(0, (-1, run.span)) * self.std
                 block.copy_((copies - copies.mean(0)).flatten(0, 1))
+            case Fill.STANDARD:
+                block.copy_(self._standard(whole[axis.old_positions()], block.shape, run.span))
+
+    def _standard(self, old: torch.Tensor, shape: torch.Size, span: int) -> torch.Tensor:
+        """Both have their columns in front, and their rows next."""
+        row = [0, *range(2, old.ndim)]
+        variance, mean = torch.var_mean(old, row, correction=self.correction, keepdim=True)
+        copies = self._normal(shape).unflatten(0, (-1, span))
+        balanced = (copies - copies.mean(0)).flatten(0, 1)
+        return mean + balanced * (variance / balanced.square().mean(row, keepdim=True)).sqrt()
 
     def _mean(self, whole: torch.Tensor, axis: AxisGrowth) -> torch.Tensor:
         total = torch.zeros_like(whole[0], dtype=torch.promote_types(whole.dtype, torch.float32))

@@ -11,7 +11,7 @@ from torch import fx
 
 from growkit.couple import unify as layouts
 from growkit.couple.holds import BROADCAST, POSITION, Cause, Hold, place
-from growkit.couple.layout import Dim, Layout, fixed, hold, hold_of, is_held
+from growkit.couple.layout import Dim, Layout, dims, fixed, hold, hold_of, is_held
 from growkit.couple.values import Coupling, Equation, Factor, Flow, Mix, Mixing, Port, Role, Value
 from growkit.trace.sizes import Arithmetic, Attribute, AxisOf, Origin, origin_of, plain
 
@@ -170,7 +170,7 @@ class Call:
     def rearranged(self, source: Value, axes: Sequence[Layout]) -> Value:
         """The same channels, moved about or combined linearly along other axes."""
         result = self.value(axes, Flow([[source]]))
-        result.leaf = source.leaf
+        result.leaf, result.scale = source.leaf, source.scale
         return result
 
     def combined(self, flow: Flow) -> Value:
@@ -230,12 +230,31 @@ class Call:
             written = next((i for i, candidate in enumerate(result.axes) if candidate is layout), None)
             if own is not None and written is not None:
                 leaf.written_axes.add(own)
-                leaf.fan_in = max(1, math.prod(weight.shape) // max(1, layout.size))
+                leaf.fan_in = max(1, math.prod(weight.shape) // max(1, layout.size)) * weight.scale**2
                 self.coupling.writers.append((Port(result, written), leaf, own))
             elif own is not None and axis in summed:
                 leaf.summed_axes.add(own)
         if bias and bias.value.leaf and bias.value.leaf.role is None:
-            bias.value.leaf.role, bias.value.leaf.fan_in = Role.BIAS, leaf.fan_in
+            bias.value.leaf.role, bias.value.leaf.fan_in = Role.BIAS, leaf.fan_in / weight.scale**2
+
+    def note_computed(self, weight: Value, written: Layout) -> None:
+        """A weight made for each sample, by modulating or mixing parameters, writes through those."""
+        if weight.leaf or not (channels := {dim for dim in dims(written) if not dim.hold}):
+            return
+        waiting, seen = [weight], set()
+        while waiting:
+            value = waiting.pop()
+            axes = [axis for axis, layout in enumerate(value.axes) if channels.intersection(dims(layout))]
+            if value in seen or not axes:
+                continue
+            seen.add(value)
+            if value.flow:
+                waiting += [f for term in value.flow.terms for f in term if isinstance(f, Value)]
+            elif (leaf := value.leaf) and leaf.trainable and not leaf.written_axes:
+                fan_in = math.prod(weight.shape) // written.size
+                if math.prod(value.shape) >= fan_in * value.shape[axes[0]]:
+                    leaf.role, leaf.fan_in = Role.DENSE, fan_in
+                    leaf.written_axes.add(axes[0])
 
     def linear(self, x: Value, weight: Value, bias: Value | None) -> Value:
         inner = self.unify(x.axes[-1], weight.axes[-1])
@@ -243,6 +262,7 @@ class Call:
             self.broadcast(weight.axes[:-1], bias.axes)
         sums = [(inner, [Port(x, x.ndim - 1), Port(weight, weight.ndim - 1)])]
         axes = [*x.axes[:-1], *weight.axes[:-1]]
+        self.note_computed(weight, weight.axes[0])
         return self.contract(axes, [x, weight], sums, Port(bias, 0) if bias else None)
 
     def hold_everything(self, why: Hold) -> list[Value]:

@@ -18,7 +18,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 # For each attribute, the tensors that may show its value, and on which axis.
 _SHOWN_BY: list[tuple[Any, dict[str, tuple[str, int]]]] = [
     (nn.Linear, {"out_features": ("weight", 0), "in_features": ("weight", 1)}),
-    (nn.Embedding, {"num_embeddings": ("weight", 0), "embedding_dim": ("weight", 1)}),
+    (nn.Embedding | nn.EmbeddingBag, {"num_embeddings": ("weight", 0), "embedding_dim": ("weight", 1)}),
     (RunningNorm, {"num_features": ("weight running_mean", 0)}),
     (nn.GroupNorm, {"num_channels": ("weight", 0)}),
     (nn.PReLU, {"num_parameters": ("weight", 0)}),
@@ -61,4 +61,8 @@ def declared_sizes(modules: list[tuple[str, nn.Module]], coupling: Coupling) -> 
         for attribute, names, axis in _shown_by(type(module)):  # type: ignore[arg-type]
             if (axes := axes_of(path, module, names)) and axis < len(axes):
                 declared[join(path, attribute)] = axes[axis]
+        # An einops layer runs on a tuple of its sizes, and is printed and copied from a dictionary of them.
+        for index, name in enumerate(vars(module).get("axes_lengths", ())):
+            if (used := join(path, f"_axes_lengths.{index}.1")) in coupling.numbers:
+                declared[join(path, f"axes_lengths.{name}")] = Attribute(used)
     return declared

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from growkit.couple.holds import GROUP_SIZE, MODEL_OUTPUT, Cause
 from growkit.couple.layout import Concat, Dim, Layout, dims, factors, hold, is_held, resolve, segments
 from growkit.couple.sizes import SizeSystem
-from growkit.couple.values import Coupling, Leaf, Role
+from growkit.couple.values import Coupling, Leaf, Mixing, Role
 
 
 @dataclass(eq=False)
@@ -39,8 +39,9 @@ def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
     # First the holds that no choice avoids, so that the choice falls on a factor that can grow.
     system.solve()
     interface = (axis for value in (*coupling.inputs, *coupling.outputs) for axis in value.axes)
+    averaged = _averaged_heads(coupling)
     for layout in (*stored, *interface):
-        _choose_factor(layout)
+        _choose_factor(layout, averaged)
     system.solve()
     groups = _written_groups(coupling)
     for leaf in coupling.leaves.values():
@@ -51,19 +52,31 @@ def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
     return list(groups.values()), system
 
 
-def _choose_factor(layout: Layout) -> None:
+def _averaged_heads(coupling: Coupling) -> set[tuple[Layout, Layout]]:
+    """Heads that are averaged and not joined, each with the channels that remain."""
+    return {
+        (resolve(mix.layout), resolve(mix.result.axes[-1]))
+        for mix in coupling.mixes
+        if mix.kind is Mixing.MEAN
+        and 0 < mix.result.ndim == mix.ports[0].value.ndim - 1 == mix.ports[0].axis + 1
+    }
+
+
+def _choose_factor(layout: Layout, averaged: set[tuple[Layout, Layout]]) -> None:
     """Of each product one factor grows: the outermost, so that heads and groups are added whole."""
     for segment in () if isinstance(resolve(layout), Dim) else segments(layout):
         parts = factors(segment)
         free = [part for part in parts if not is_held(part)]
         if len(parts) > 1 and free:
             chosen = next((part for part in free if part.size > 1), free[0])
+            if (chosen, free[-1]) in averaged:
+                chosen = free[-1]
             for part in free:
                 if part is not chosen:
                     hold(part, GROUP_SIZE)
-            _choose_factor(chosen)
+            _choose_factor(chosen, averaged)
         elif free and free[0] is not segment:
-            _choose_factor(free[0])
+            _choose_factor(free[0], averaged)
 
 
 def _with_units(layout: Layout, unit: int = 1) -> Iterator[tuple[Dim, int]]:

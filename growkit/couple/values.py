@@ -36,7 +36,10 @@ class Leaf:
     role: Role | None = None
     summed_axes: set[int] = field(default_factory=set)
     written_axes: set[int] = field(default_factory=set)
-    fan_in: int = 1
+    # Times the square of any constant that the weight is multiplied by.
+    fan_in: float = 1
+    # The row of an embedding that gets no gradient.
+    padding_row: int | None = None
 
     @property
     def layer(self) -> str:
@@ -96,6 +99,8 @@ class Value:
     node: fx.Node | None = None
     users: list[Value] = field(default_factory=list)
     is_output: bool = False
+    # The constant that `leaf` has been multiplied by.
+    scale: float = 1.0
 
     @property
     def ndim(self) -> int:

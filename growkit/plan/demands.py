@@ -150,7 +150,7 @@ class Demands:
         flow = port.value.flow
         if flow is None:
             return port.layout.size == over.size and self.assign(port, dim, Fill.MEAN, scale)
-        if any(carriers(port, dim, gate) for gate in flow.gates):
+        if any(_varies(inner, dim) for gate in flow.gates for inner in carriers(port, dim, gate)):
             return False
         for term in flow.terms:
             ports = [inner for factor in term for inner in carriers(port, dim, factor)]
@@ -194,3 +194,12 @@ def _reluctance(value: Value) -> int:
 def _is_vector(port: Port) -> bool:
     leaf = source_leaf(port.value)
     return leaf is not None and sum(axis.size != 1 for axis in leaf.axes) == 1
+
+
+def _varies(port: Port, dim: Dim) -> bool:
+    """False for a tensor that was only expanded along `dim`, such as an index or a node's degree."""
+    while (flow := port.value.flow) and not flow.gates and len(operands := flow.operands()) == 1:
+        if not (inner := carriers(port, dim, operands[0])):
+            return False
+        port = inner[0]
+    return True

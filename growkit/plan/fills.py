@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from growkit.couple.expressions import Expressions
@@ -17,7 +18,8 @@ from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Ro
 from growkit.plan.demands import Demands, carriers
 from growkit.plan.request import Request
 from growkit.plan.rescale import Rescaling
-from growkit.plan.resizing import Fill
+from growkit.plan.resizing import DRAWN, Fill
+from growkit.plan.standardised import copied_span, standardised_weight
 
 _PARAMETER_FILLS = {
     Role.DENSE: Fill.RANDOM,
@@ -29,7 +31,6 @@ _PARAMETER_FILLS = {
 }
 _BUFFER_FILLS = {Role.BIAS: Fill.ZERO, Role.UNIT: Fill.ONE}
 _NEVER_LEARNS = "needs zeros from which new channels would never learn"
-_DRAWN = (Fill.RANDOM, Fill.NOISE, Fill.POSITIVE, Fill.BALANCED)
 
 
 @contextmanager
@@ -52,6 +53,9 @@ class Fills:
         self.rescaling = Rescaling(self.demands, {*request.protect, *coupling.fixed_eps})
         # The dimensions that have no exact fill.
         self.refused: dict[Dim, Hold] = {}
+        # For a dimension whose new channels are copies of just its last few, how many those are.
+        self.spans: dict[Dim, int] = {}
+        self.corrections: dict[Leaf, int] = {}
         self._copied: set[Dim] = set()
         self._is_zero: dict[tuple[Port, Dim], bool] = {}
         if request.is_exact:
@@ -60,7 +64,7 @@ class Fills:
 
     def of(self, leaf: Leaf, axis: int, dim: Dim) -> Fill:
         fill = self._exact_fill(leaf, axis, dim)
-        if self.request.init == "zero" and fill in _DRAWN:
+        if self.request.init == "zero" and fill in DRAWN:
             return Fill.ZERO
         return (
             Fill.RANDOM
@@ -82,7 +86,8 @@ class Fills:
                 if dim in self.growth:
                     (sums if mix.kind is Mixing.SUM else statistics)[dim].append(mix)
         for dim, mixes in statistics.items():
-            self._keep_statistics(dim, mixes)
+            if not self.demands.attempt(partial(self._keep_standardised, dim, mixes, sums[dim])):
+                self._keep_statistics(dim, mixes)
         for output in self.coupling.outputs:
             for axis, layout in enumerate(output.axes):
                 for dim in dims(layout):
@@ -94,7 +99,7 @@ class Fills:
             if dim not in self.refused:
                 self._keep_sums(dim, mixes)
         for dim, mixes in sums.items():
-            if dim not in self.refused and not any([self._is_alive(mix, dim) for mix in mixes]):  # noqa: C419
+            if mixes and dim not in self.refused and not any([self._is_alive(mix, dim) for mix in mixes]):  # noqa: C419
                 self._refuse(dim, mixes[0], _NEVER_LEARNS)
         silenced: dict[Dim, list[Port]] = defaultdict(list)
         for port, dim in self.demands.zeros():
@@ -138,6 +143,26 @@ class Fills:
 
     def _refuse(self, dim: Dim, mix: Mix, text: str) -> None:
         self.refused[dim] = Hold(Cause.NO_FILL, f"{mix.where} {text}")
+
+    def _keep_standardised(self, dim: Dim, statistics: list[Mix], sums: list[Mix]) -> bool:
+        """New columns of a standardised weight can't be zero. They cancel, over copies of one channel."""
+        weights = {mix: leaf for mix in statistics if (leaf := standardised_weight(mix, dim))}
+        if len(weights) < len(statistics) or not (span := copied_span(dim.size, self.growth[dim])):
+            return False
+        readers = [mix for mix in sums if any(port.value.leaf in weights.values() for port in mix.ports)]
+        inputs = [port for mix in readers for port in mix.ports if port.value.leaf not in weights.values()]
+        if not (
+            all(
+                self.demands.record(self.demands.fills, (w, 1, dim), (Fill.STANDARD, None))
+                for w in weights.values()
+            )
+            and all(self.demands.copy(port, dim) for port in inputs)
+        ):
+            return False
+        self.spans[dim] = span
+        self.corrections.update({leaf: mix.correction for mix, leaf in weights.items() if mix.correction})
+        sums[:] = [mix for mix in sums if mix not in readers]
+        return True
 
     def _keep_statistics(self, dim: Dim, mixes: list[Mix]) -> None:
         failing: list[Mix] = []
@@ -211,8 +236,10 @@ class Fills:
                 and demands.assign(weights[0], dim, fill)
             )
 
-        if self.request.init == "split" and demands.attempt(
-            lambda: all(share_copies(m, Fill.SPLIT) for m in mixes)
+        if (
+            self.request.init == "split"
+            and dim not in self.spans
+            and demands.attempt(lambda: all(share_copies(m, Fill.SPLIT) for m in mixes))
         ):
             return
         for mix in mixes:

@@ -5,6 +5,7 @@ from torch import fx, nn
 from growkit.couple.coupler import couple
 from growkit.couple.layout import dims
 from growkit.errors import NothingToGrowError
+from growkit.plan.causality import orders_channels
 from growkit.plan.request import Request, matching
 from growkit.torch_private import parameters_of
 from growkit.trace.graph import Trace
@@ -62,19 +63,36 @@ def _feeds(source: fx.Node, target: fx.Node, depth: dict[fx.Node, int]) -> bool:
     return source in seen
 
 
+def _output_writers(trace: Trace) -> set[str]:
+    """The modules that write an output's channels, or that no other layer separates from an output."""
+    coupling = couple(trace)
+    outputs = {dim for value in coupling.outputs for axis in value.axes for dim in dims(axis)}
+    found = {port.value for port, _, _ in coupling.writers if outputs.intersection(dims(port.layout))}
+    written = {port.value for port, _, _ in coupling.writers}
+    waiting, seen = list(coupling.outputs), set()
+    while waiting:
+        if (value := waiting.pop()) not in seen:
+            seen.add(value)
+            is_layer = value.node and value.node.meta.get("operation") in DENSE_OPERATIONS
+            if value in written or is_layer:
+                found.add(value)
+            elif value.flow:
+                waiting += value.flow.operands()
+    # A tied weight is named after its first owner, so it is the call that names the layer.
+    return {value.node.meta["module"] for value in found if value.node}
+
+
 def choose_layers(model: nn.Module, trace: Trace, request: Request, hidden_only: bool) -> tuple[str, ...]:
-    """Every dense layer but the shortcuts and, if `hidden_only`, those that write an output."""
+    """Every dense layer but the shortcuts and, if `hidden_only`, those whose channels must not be mixed."""
     layers, shortcuts = _dense_layers(model, trace), _shortcuts(trace)
     chosen = matching(request.only, layers) or {
         p for p, nodes in layers.items() if not shortcuts.intersection(nodes)
     }
     chosen -= matching(request.skip, layers)
     if hidden_only and not request.only:
-        coupling = couple(trace)
-        outputs = {dim for value in coupling.outputs for axis in value.axes for dim in dims(axis)}
-        chosen -= {
-            leaf.layer for port, leaf, _ in coupling.writers if outputs.intersection(dims(port.layout))
-        }
+        buffers = dict(model.named_buffers())
+        chosen -= _output_writers(trace)
+        chosen -= {path for path in chosen if any(orders_channels(node, buffers) for node in layers[path])}
     if not chosen:
         raise NothingToGrowError(f"no linear or convolutional layer is left for {request.strategy} growth")
     return tuple(path for path in layers if path in chosen)

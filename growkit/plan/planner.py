@@ -14,7 +14,7 @@ from growkit.couple.groups import ChannelGroup, find_groups
 from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold
 from growkit.couple.layout import Dim, dims, hold, hold_of
 from growkit.couple.unreached import hold_for_unreached, hold_other_interfaces
-from growkit.couple.values import Value
+from growkit.couple.values import Mixing, Value
 from growkit.errors import NothingToGrowError, RequestError, TraceError
 from growkit.integrations.transformers import has_config
 from growkit.limits import without_collector
@@ -23,6 +23,7 @@ from growkit.plan.fills import Fills
 from growkit.plan.request import Request, matching
 from growkit.plan.resizing import Resizing
 from growkit.plan.runs import interface_growth, tensor_growth
+from growkit.plan.standardised import standardised_weight
 from growkit.trace.graph import Trace
 
 # Arithmetic on sizes can tie them in ratios that only absurd growth satisfies.
@@ -44,6 +45,13 @@ class Planner:
         self.eps_fields = tie_to_config(model, self.coupling, request.outputs > 0) if by_config else None
         self.groups, self.sizes = find_groups(self.coupling)
         self.growth: dict[Any, int] = {}
+        self._standardised = {
+            dim
+            for mix in self.coupling.mixes
+            if mix.kind is not Mixing.SUM
+            for dim in dims(mix.layout)
+            if standardised_weight(mix, dim)
+        }
         # The model's own inputs and outputs grow by exactly what was asked.
         self.exact_amounts = {
             **self._open(self.coupling.inputs, request.inputs, MODEL_INPUT, "input channels"),
@@ -125,13 +133,17 @@ class Planner:
                 amounts[root] = int(exact(amount, rate))
         return amounts
 
+    def _wanted(self, group: ChannelGroup) -> int:
+        wanted = self.request.wanted(group.width)
+        # Standardised weights need two new entries that cancel.
+        return max(wanted, 2 * group.unit) if wanted and group.dim in self._standardised else wanted
+
     def _amount(self, root: Dim, groups: list[tuple[ChannelGroup, Rate]]) -> int:
         least_growth, multiple = self._granularities.get(root, 1), self.request.multiple_of
         if self.whole_multiples:
             least_growth = self._granularities[root] = math.lcm(least_growth, root.size)
         least = max(
-            math.ceil(exact(self.request.wanted(group.width), rate * least_growth * group.unit))
-            for group, rate in groups
+            math.ceil(exact(self._wanted(group), rate * least_growth * group.unit)) for group, rate in groups
         )
         for count in range(least, least + multiple):
             if all(

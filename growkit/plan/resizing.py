@@ -21,6 +21,10 @@ class Fill(StrEnum):
     COPY = "copy"
     SPLIT = "split"  # a copy that shares the old entry's value with it, unequally
     BALANCED = "balanced"  # random, and summing to zero over the copies of one entry
+    STANDARD = "standard"  # balanced around the mean of each row, with that row's variance
+
+
+DRAWN = (Fill.RANDOM, Fill.NOISE, Fill.POSITIVE, Fill.BALANCED)
 
 
 class Run(NamedTuple):
@@ -74,11 +78,15 @@ class TensorGrowth:
     # Old values become (value + offset) * factor - offset. Only norms need this.
     factor: float = 1.0
     offset: float = 0.0
+    # The row of an embedding, counted before growth, in which nothing is drawn.
+    padding_row: int | None = None
+    # What the variance that STANDARD keeps takes off its count.
+    correction: int = 0
 
     @property
     def rounds(self) -> bool:
         """Whether exactness rests on computed values, which a 16-bit dtype can't store."""
-        computed = (Fill.MEAN, Fill.SPLIT, Fill.BALANCED, Fill.TYPICAL)
+        computed = (Fill.MEAN, Fill.SPLIT, Fill.BALANCED, Fill.STANDARD, Fill.TYPICAL)
         return self.factor != 1 or any(
             run.added and run.fill in computed for a in self.axes for run in a.runs
         )

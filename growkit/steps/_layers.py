@@ -28,7 +28,7 @@ class AddLayers(Step):
     place: ClassVar[str]
 
     @abstractmethod
-    def make(self, layer: Any, generator: torch.Generator) -> nn.Module: ...
+    def make(self, path: str, layer: Any, generator: torch.Generator) -> nn.Module: ...
 
     @classmethod
     def check(cls, request: Request) -> None:
@@ -39,8 +39,12 @@ class AddLayers(Step):
 
     @classmethod
     def propose(cls, trial: Trial) -> Growth:
+        return trial.prove(cls._planned(trial))
+
+    @classmethod
+    def _planned(cls, trial: Trial) -> Self:
         layers = choose_layers(trial.model, trial.trace, trial.request, hidden_only=cls.place == "after")
-        return trial.prove(cls(layers, trial.request.is_exact, seed=trial.request.seed))
+        return cls(layers, trial.request.is_exact, seed=trial.request.seed)
 
     def _names(self) -> Iterator[str]:
         return itertools.chain([self.kind], (f"{self.kind}{number}" for number in itertools.count(2)))
@@ -51,7 +55,7 @@ class AddLayers(Step):
             layer = model.get_submodule(path)
             name = next(name for name in self._names() if not hasattr(layer, name))
             with torch.random.fork_rng(devices=[]):
-                child = self.make(layer, seeded(self.seed, path, name))
+                child = self.make(path, layer, seeded(self.seed, path, name))
             layer.add_module(name, child.train(layer.training).requires_grad_())
             layer.register_forward_hook(partial(HOOKS[self.place], name), with_kwargs=True)
 

@@ -14,7 +14,7 @@ from growkit.torch_private import buffers_of, is_persistent, parameters_of
 class Lateral(AddLayers):
     kind, child, place = "lateral", "a lateral twin", "beside"
 
-    def make(self, layer: Any, generator: torch.Generator) -> nn.Module:
+    def make(self, path: str, layer: Any, generator: torch.Generator) -> nn.Module:
         twin = copy.copy(layer)
         # Same class and settings, without the layer's hooks and earlier additions.
         vars(twin).update(vars(nn.Module()))

@@ -32,7 +32,14 @@ from growkit.trace.restore import restoring
 from growkit.verify.bisection import find_faults
 from growkit.verify.precision import promote, raised
 
-_DEFAULTS: dict[str, Any] = {"std": 0.0, "scaled_by": None, "factor": 1.0, "offset": 0.0}
+_DEFAULTS: dict[str, Any] = {
+    "std": 0.0,
+    "scaled_by": None,
+    "factor": 1.0,
+    "offset": 0.0,
+    "padding_row": None,
+    "correction": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -138,7 +145,9 @@ class Widen(Step):
             std, factor, offset = (
                 float(entry.get(key, _DEFAULTS[key])) for key in ("std", "factor", "offset")
             )
-            return TensorGrowth(axes, std, entry.get("scaled_by"), factor, offset)
+            row = count(entry["padding_row"]) if "padding_row" in entry else None
+            correction = count(entry.get("correction", 0))
+            return TensorGrowth(axes, std, entry.get("scaled_by"), factor, offset, row, correction)
 
         return cls(
             dict(data["request"]),

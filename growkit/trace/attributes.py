@@ -1,10 +1,14 @@
 """Find, read and write the numbers that a model keeps about its own sizes.
 
 A path such as `norm.normalized_shape.0` or `config.hidden_size` leads through submodules,
-configuration objects and sequences.
+configuration objects, dictionaries of settings and sequences.
 """
 
+import copy
+import re
+from collections.abc import Callable
 from dataclasses import is_dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +23,12 @@ _SPATIAL = frozenset({"kernel_size", "stride", "padding", "dilation", "output_pa
 _SKIPPED = _SPATIAL | frozenset(vars(nn.Module()))
 _SCALARS = frozenset({int, float, bool, str, tuple, type(None)})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
+_CONFIG_CLASSES = ("Config", "Namespace", "Cfg", "Args", "Settings", "Options", "Params", "FeatureInfo")
+# The containers that are looked into, by name. timm's `pretrained_cfg` describes the published weights.
+_RECORDS = re.compile(
+    r"(?!pretrained_|default_)(.*_)?"
+    r"(config|conf|cfg|args|settings|options|h?params(_initial)?|info|internal_dict|axes_lengths)"
+)
 
 
 def join(prefix: str, name: str) -> str:
@@ -41,9 +51,53 @@ def walk(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def is_config(value: Any) -> bool:
-    if type(value) in _SCALARS or isinstance(value, nn.Module | type) or not hasattr(value, "__dict__"):
+    if (
+        type(value) in _SCALARS
+        or isinstance(value, nn.Module | type | dict)
+        or not hasattr(value, "__dict__")
+    ):
         return False
-    return is_dataclass(value) or type(value).__name__.endswith(("Config", "Namespace"))
+    return is_dataclass(value) or type(value).__name__.endswith(_CONFIG_CLASSES)
+
+
+@lru_cache(maxsize=4096)
+def _names_a_record(name: str) -> bool:
+    return bool(_RECORDS.fullmatch(name))
+
+
+def is_record(name: str, value: Any) -> bool:
+    """Whether an attribute is a container of settings, such as Lightning's `hparams`."""
+    return isinstance(value, dict | list | tuple) and _names_a_record(name)
+
+
+def _replaced(container: Any, changes: dict[Any, Any]) -> Any:
+    """A copy with other entries. The original may be the user's, or belong to another model."""
+    if not isinstance(container, dict):
+        return type(container)([changes.get(index, item) for index, item in enumerate(container)])
+    changed = copy.copy(container)
+    for key, value in changes.items():
+        dict.__setitem__(changed, key, value)
+        # Some dictionaries keep each entry as an attribute too.
+        if key in getattr(changed, "__dict__", ()):
+            vars(changed)[key] = value
+    return changed
+
+
+def _mapped(path: str, value: Any, change: Callable[[str, Any], Any], depth: int = 4) -> Any:
+    """`value` with `change` applied to the sizes and eps values in it; itself if that changes none."""
+    if _is_int(value) or (isinstance(value, float) and is_eps(path.rpartition(".")[2])):
+        return change(path, value)
+    entries: Any = ()
+    if isinstance(value, dict):
+        entries = [(key, item) for key, item in value.items() if isinstance(key, str) and "." not in key]
+    elif type(value) in _SEQUENCES:
+        entries = enumerate(value)
+    changes = {
+        key: new
+        for key, item in (entries if depth else ())
+        if (new := _mapped(f"{path}.{key}", item, change, depth - 1)) is not item
+    }
+    return _replaced(value, changes) if changes else value
 
 
 def is_eps(name: str) -> bool:
@@ -109,6 +163,8 @@ def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
             elif type(value) in _SEQUENCES and value and all(map(_is_int, value)):
                 sizes = [noted(f"{prefix}{name}.{index}", item) for index, item in enumerate(value)]
                 state[name] = type(value)(sizes) if label else value
+            elif is_record(name, value):
+                state[name] = _mapped(prefix + name, value, noted)
         if isinstance(owner, nn.RMSNorm):
             numbers.setdefault(prefix + "eps", None)
         if "id2label" in state and has_labels(owner):
@@ -119,6 +175,8 @@ def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
 def _child(owner: Any, name: str) -> Any:
     if isinstance(owner, tuple | list):
         return owner[int(name)]
+    if isinstance(owner, dict):
+        return owner[name]
     if isinstance(owner, nn.Module) and name in children_of(owner):
         return children_of(owner)[name]
     if isinstance(owner, nn.Module) or is_config(owner):
@@ -137,10 +195,8 @@ def read(model: nn.Module, path: str) -> Any:
 def write(model: nn.Module, path: str, value: Any) -> None:
     parent, _, name = path.rpartition(".")
     owner = read(model, parent)
-    if isinstance(owner, tuple | list):
-        items = list(owner)
-        items[int(name)] = value
-        write(model, parent, type(owner)(items))
+    if isinstance(owner, tuple | list | dict):
+        write(model, parent, _replaced(owner, {name if isinstance(owner, dict) else int(name): value}))
     elif name == "num_labels" and has_labels(owner):
         names = {index: owner.id2label.get(index, f"LABEL_{index}") for index in range(value)}
         vars(owner).update(id2label=names, label2id={label: index for index, label in names.items()})

@@ -20,6 +20,7 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
+from growkit.integrations.einops import without_shape_cache
 from growkit.torch_private import buffers_of, parameters_of, view_base, watching_modules
 from growkit.trace.caches import purge_caches
 from growkit.trace.code import public_methods
@@ -91,6 +92,7 @@ class Recorder(Rehearsal):
             with ExitStack() as stack:
                 stack.enter_context(watching_modules(self._enter_module, self._leave_module))
                 stack.enter_context(self._watching_autograd_functions())
+                stack.enter_context(without_shape_cache())
                 stack.enter_context(logging_guards(self.log))
                 results = list(output_tensors(own.call(self.model, self)))
         except BaseException:

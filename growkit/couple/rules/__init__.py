@@ -10,6 +10,7 @@ from growkit.couple.rules import (  # noqa: F401  (importing them fills the tabl
     norms,
     recurrent,
     reductions,
+    scattering,
     shapes,
     spatial,
 )

@@ -4,8 +4,9 @@ import math
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
+from typing import Any
 
-from growkit.couple.call import Call, Unsupported, give_role
+from growkit.couple.call import Call, Unsupported, give_role, values_in
 from growkit.couple.holds import HEAD_SIZE, POSITION
 from growkit.couple.layout import Layout, fixed, hold, is_held, product
 from growkit.couple.rules.table import rule
@@ -53,6 +54,7 @@ def _convolve(
     sums = [(summed, [Port(x, channel), Port(weight, read)])]
     axes = [*x.axes[:channel], out, *spatial]
     result = call.contract(axes, [x, weight], sums, Port(bias, 0) if bias else None)
+    call.note_computed(weight, out)
     if transposed and weight.leaf and not weight.leaf.written_axes:
         weight.leaf.written_axes.add(0)
         weight.leaf.fan_in = math.prod(weight.shape) // out.size
@@ -117,7 +119,7 @@ def _matmul(call: Call, a: Value, b: Value) -> Value:
     return _einsum(call, inputs, batch + rows + columns, [a, b])
 
 
-@rule("matmul mm bmm mv dot vdot")
+@rule("matmul mm bmm mv dot vdot spmm sparse_mm")
 def matmul(call: Call) -> Value:
     return _matmul(call, call.input, call.arg(1, "other", "mat2", "vec"))
 
@@ -150,16 +152,32 @@ def outer(call: Call) -> Value:
     return call.value([*a.axes, *b.axes], Flow([[a, b]]))
 
 
-@rule("embedding")
-def embedding(call: Call) -> Value:
-    ids, table = call.input, call.arg(1, "weight")
+def _table(call: Call, padding: Any) -> Value:
+    table = call.arg(1, "weight")
     if call.arg(3, "max_norm") is not None:
         raise Unsupported
     give_role(table, Role.TABLE)
     if table.leaf:
         table.leaf.written_axes.add(1)
+        if padding is not None:
+            table.leaf.padding_row = plain(padding) % table.shape[0]
+    return table
+
+
+@rule("embedding")
+def embedding(call: Call) -> Value:
+    ids, table = call.input, _table(call, call.arg(2, "padding_idx"))
     # Rows are left free: a tied output layer may add some.
     return call.value([*ids.axes, table.axes[1]], Flow([[table]], [ids], summed=[(table, 0, table.axes[0])]))
+
+
+@rule("embedding_bag")
+def embedding_bag(call: Call) -> Value:
+    table = _table(call, call.arg(10, "padding_idx"))
+    gates = values_in([call.input, call.arg(2, "offsets"), call.arg(8, "per_sample_weights")])
+    (bags,) = call.positions([axis for gate in gates for axis in gate.axes], call.shape[:1])
+    gates += [table] * (call.arg(6, "mode") == "max")
+    return call.value([bags, table.axes[1]], Flow([[table]], gates, summed=[(table, 0, table.axes[0])]))
 
 
 @rule("weight_norm")

@@ -80,9 +80,13 @@ def add(call: Call) -> Value:
 def multiply(call: Call) -> Value:
     a, b = call.arg(0, "input"), call.arg(1, "other")
     if len(values_in([a, b])) == 1 and isinstance(a, Value):
-        return call.rearranged(a, a.axes)
+        result = call.rearranged(a, a.axes)
+        if a.leaf and isinstance(b, int | float) and plain(b):
+            result.scale *= plain(b)
+        return result
     for mask, other in ((a, b), (b, a)):
-        if mask.leaf and not mask.leaf.trainable and other.leaf and other.leaf.trainable:
+        # A pruning mask lets new weights learn. Any other is copied, since it may keep the model causal.
+        if mask.leaf and not mask.leaf.trainable and other.leaf and other.leaf.name.endswith("_orig"):
             give_role(mask, Role.UNIT)
     return call.sum_of_products([a, b])
 

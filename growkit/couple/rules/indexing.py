@@ -85,14 +85,18 @@ def getitem(call: Call) -> Value:
     return call.rearranged(call.input, _indexed(call, call.input, call.args[1], len(call.shape)))
 
 
-@rule("setitem")
-def setitem(call: Call) -> Value:
-    x, index, source = call.args
+def assigned(call: Call, x: Value, index: Any, source: Any) -> Value:
+    """`x` after `x[index] = source`."""
     target = _indexed(call, x, index, None)
     if isinstance(source, Value):
         call.broadcast(target, source.axes)
         call.positions(source.axes[: max(0, source.ndim - len(target))], ())
     return call.value(x.axes, Flow([[x], [source]], side_by_side=True))
+
+
+@rule("setitem")
+def setitem(call: Call) -> Value:
+    return assigned(call, *call.args)
 
 
 @rule("narrow")
@@ -128,13 +132,3 @@ def gather(call: Call) -> Value:
         for place, (own, theirs) in enumerate(zip(x.axes, index.axes, strict=True))
     ]
     return call.value(axes, Flow([[x]], [index]))
-
-
-@rule("index_add index_copy")
-def add_at(call: Call) -> Value:
-    x, axis, index, source = call.input, call.axis(1), call.arg(2, "index"), call.arg(3, "source")
-    call.positions([x.axes[axis], source.axes[axis], *index.axes], ())
-    for place, (own, theirs) in enumerate(zip(x.axes, source.axes, strict=True)):
-        if place != axis:
-            call.unify(own, theirs)
-    return call.value(x.axes, Flow([[x], [source]]))

@@ -27,6 +27,13 @@ def _per_channel(
 def batch_norm(call: Call) -> Value:
     x = call.input
     mean, variance = call.arg(1, "running_mean"), call.arg(2, "running_var")
+    if x.leaf and x.leaf.trainable and mean is None and x.shape[0] == 1:
+        # A way to standardise the rows of a weight.
+        result = _per_channel(call, call.arg(3, "weight"), call.arg(4, "bias"), None, None)
+        result.leaf = x.leaf
+        for place in range(2, x.ndim):
+            call.mix(Mixing.MOMENTS, Port(x, place), result)
+        return result
     for axis in (*x.axes[2:], *(x.axes[:1] if call.name == "batch_norm" else ())):
         hold(axis, call.because(Cause.NO_FILL, "takes statistics across it"))
     return _per_channel(call, call.arg(3, "weight"), call.arg(4, "bias"), mean, variance)
@@ -53,6 +60,7 @@ def layer_norm(call: Call) -> Value:
     call.claim(eps)
     axes = range(x.ndim - len(shape), x.ndim)
     result = call.value(x.axes, Flow([[Centred(x, x.ndim - 1) if centres else x]], [x]))
+    result.leaf = x.leaf
     kind = Mixing.RMS_NORM if not centres else Mixing.LAYER_NORM if len(shape) == 1 else Mixing.MOMENTS
     for axis, size in zip(axes, shape, strict=True):
         call.require_size(x.axes[axis], size)
@@ -69,6 +77,7 @@ def layer_norm(call: Call) -> Value:
 def unit_length(call: Call) -> Value:
     x = call.input
     result = call.value(x.axes, Flow([[x]], [x]))
+    result.leaf = x.leaf
     call.mix(Mixing.SUM, Port(x, call.axis(2, default=1)), result)
     return result
 

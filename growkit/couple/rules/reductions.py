@@ -63,7 +63,7 @@ def spread(call: Call) -> list[Value]:
     correction = call.kwargs.get("correction", flag is None or flag)
     sizes = [x.shape[axis] for axis in _reduced_axes(call, 1)]
     kind = Mixing.VARIANCE if math.prod(sizes) == max(sizes) else None if correction else Mixing.MOMENTS
-    result = _reduce(call, kind, Flow([[x]], [x]))
+    result = _reduce(call, kind or (Mixing.MOMENTS if x.leaf else None), Flow([[x]], [x]))
     for mix in call.coupling.mixes[-len(sizes) :]:
         if mix.result is result:
             mix.correction = int(correction)

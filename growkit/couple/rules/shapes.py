@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from growkit.couple.call import Call, Unsupported
+from growkit.couple.call import Call
 from growkit.couple.holds import BROADCAST
 from growkit.couple.layout import Layout, fixed, hold, is_held, product
 from growkit.couple.rules.table import rule
 from growkit.couple.unify import reshape
-from growkit.couple.values import Value
+from growkit.couple.values import Flow, Value
 from growkit.trace.sizes import origin_of, plain
 
 
@@ -132,8 +132,9 @@ def repeat(call: Call) -> Value:
 @rule("repeat_interleave")
 def repeat_each(call: Call) -> Value:
     x, count, axis = call.input, call.arg(1, "repeats"), call.axis(2)
-    if not isinstance(count, int):
-        raise Unsupported
+    if isinstance(count, Value):
+        (repeated,) = call.positions([x.axes[axis], *count.axes], [call.shape[axis]])
+        return call.value([*x.axes[:axis], repeated, *x.axes[axis + 1 :]], Flow([[x]], [count]))
     return call.rearranged(
         x, [*x.axes[:axis], product([x.axes[axis], call.sized(count)]), *x.axes[axis + 1 :]]
     )
