@@ -15,7 +15,7 @@ def without_shape_cache() -> Iterator[None]:
     if not hasattr(cached := names.get(_CACHED), "__wrapped__"):
         yield
         return
-    names[_CACHED] = cached.__wrapped__  # type: ignore[union-attr]
+    names[_CACHED] = cached.__wrapped__
     try:
         yield
     finally:
