@@ -62,6 +62,6 @@ def inspect(
     show(f"{name}: {parameters:,} parameters{grown}; {free} of {len(graph.groups)} groups can grow")
     show(*group_tables(graph.groups), *(f"Note: {note}" for note in opened.notes))
     if graph.unused:
-        show(f"Note: the forward pass never touched these, so they keep their size: {some(graph.unused)}")
+        show(f"Note: no path reaches these, so they keep their size: {some(graph.unused)}")
     if picture:
         show(f"Wrote {picture}")
