@@ -125,7 +125,7 @@ class _Filler:
         generator: torch.Generator,
     ) -> None:
         self.old, self.new, self.scale, self.generator = old, new, scale, generator
-        self.std, self.correction = growth.std, growth.correction
+        self.std, self.correction, self.shift = growth.std, growth.correction, growth.shift
 
     def _normal(self, shape: torch.Size) -> torch.Tensor:
         noise = torch.randn(shape, generator=self.generator)
@@ -150,7 +150,7 @@ class _Filler:
             case Fill.TYPICAL:
                 block.fill_(_typical(self.old))
             case Fill.MEAN:
-                block.copy_(self._mean(whole, axis))
+                block.copy_(self._mean(whole, axis) + self.shift)
             case Fill.COPY:
                 block.copy_(sources[torch.arange(run.added, device=block.device) % run.span])
             case Fill.SPLIT:

@@ -1,101 +1,32 @@
-"""Keep a transformers model describable by its config.
+"""Keep a model describable by its config: the expressions that its twin shows join the size equations."""
 
-The model is built once more, on the meta device, from a config of traced numbers. That shows each
-parameter's shape and each attribute as an expression over config fields, and these join the size equations.
-"""
-
-import copy
-from typing import Any
-
-import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
-
+from growkit.couple.expressions import Expressions
 from growkit.couple.holds import Cause, Hold
+from growkit.couple.twin import Twin
 from growkit.couple.values import Coupling, Equation
-from growkit.errors import TraceError, refusing
-from growkit.integrations.transformers import has_labels
-from growkit.trace import attributes
-from growkit.trace.operations import operation_name
-from growkit.trace.sizes import (
-    Attribute,
-    GuardLog,
-    Traced,
-    logging_guards,
-    origin_of,
-    plain,
-    traced,
-    traced_numbers,
-)
-from growkit.trace.tensors import first_names, named_tensors
-
-_FACTORIES = frozenset({"empty", "zeros", "ones", "full", "rand", "randn"})
-_BY_CONFIG = Hold(Cause.FIXED_SIZE, "the model's config has no way to state another width")
-_BY_CONSTANT = Hold(Cause.CONSTANT, "a constant that the model derives from its config depends on this width")
+from growkit.trace.sizes import Arithmetic, Attribute, Traced, origin_of, plain
 
 
-class _ShapeWatcher(TorchFunctionMode):
-    def __init__(self, log: GuardLog) -> None:
-        super().__init__()
-        self.log = log
-        self.shapes: dict[torch.UntypedStorage, list[Any]] = {}
-        self.constants: list[Traced] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        self.log.paused = True
-        try:
-            result = func(*args, **kwargs)
-            # In-place calls only set starting values, which the checkpoint overwrites.
-            if isinstance(result, torch.Tensor) and not getattr(func, "__name__", "").endswith("_"):
-                self._note(operation_name(func), args, kwargs, result)
-            return result
-        finally:
-            self.log.paused = False
-
-    def _note(self, name: str, args: Any, kwargs: Any, result: torch.Tensor) -> None:
-        first = args[0] if args else kwargs.get("size")
-        if name in _FACTORIES:
-            self.shapes[result.untyped_storage()] = list(first if isinstance(first, tuple | list) else args)
-            return
-        self.constants += traced_numbers((args, kwargs))
-        if isinstance(first, torch.Tensor) and first.shape == result.shape and self.shape_of(first):
-            self.shapes[result.untyped_storage()] = self.shape_of(first)
-
-    def shape_of(self, tensor: torch.Tensor) -> list[Any]:
-        sizes = self.shapes.get(tensor.untyped_storage(), [])
-        return sizes if [plain(size) for size in sizes] == list(tensor.shape) else list(tensor.shape)
-
-
-def tie_to_config(model: nn.Module, coupling: Coupling, grows_outputs: bool) -> dict[str, str]:
+def tie_to_config(twin: Twin, coupling: Coupling) -> dict[str, str]:
     """Add the config's equations, and return for each eps attribute the config field that it comes from."""
-    config: Any = copy.deepcopy(model.config)
-    attributes.numbers_of(attributes.configs("config", config), label=True)
-    if grows_outputs and has_labels(config):
-        count = traced(config.num_labels, Attribute("config.num_labels"))
-        config.__class__ = type(
-            type(config).__name__, (type(config),), {"num_labels": property(lambda _: count)}
-        )
-    log = GuardLog(modules=["the model's constructor"])
-    watcher = _ShapeWatcher(log)
-    failure = refusing(TraceError, "the model could not be rebuilt from its config")
-    with failure, torch.random.fork_rng(devices=[]), logging_guards(log), torch.device("meta"), watcher:
-        for part in attributes.configs("config", config):
-            getattr(part.thing, "validate", lambda: None)()
-        twin = type(model)(config)
-    coupling.guards += log.guards
+    title = twin.builder.title
+    by_config = Hold(Cause.FIXED_SIZE, f"{title} has no way to state another width")
+    by_constant = Hold(Cause.CONSTANT, f"a constant that is derived from {title} depends on this width")
+    coupling.guards += twin.guards
     equations = coupling.equations
-    equations += [Equation(number.origin, plain(number), _BY_CONSTANT) for number in watcher.constants]
-    names = first_names(model)
-    for name, tensor in named_tensors(twin).items():
-        leaf = coupling.leaves.get(names.get(name, ""))
-        for axis, size in enumerate(watcher.shape_of(tensor)):
-            fits = leaf is not None and [a.size for a in leaf.axes] == list(tensor.shape)
+    equations += [
+        Equation(ratio, coupling.numbers[ratio.path], by_config) for ratio in ratios(twin, coupling)
+    ]
+    equations += [Equation(number.origin, plain(number), by_constant) for number in twin.constants]
+    for name, shape in twin.shapes.items():
+        leaf = coupling.leaves.get(name)
+        fits = leaf is not None and [axis.size for axis in leaf.axes] == list(map(plain, shape))
+        for axis, size in enumerate(shape):
             equations.append(
-                Equation(leaf.axes[axis] if leaf and fits else plain(size), origin_of(size), _BY_CONFIG)
+                Equation(leaf.axes[axis] if leaf and fits else plain(size), origin_of(size), by_config)
             )
     eps_fields = {}
-    for path, number in attributes.numbers(twin).items():
+    for path, number in twin.numbers.items():
         origin = origin_of(number)
         if isinstance(number, float) and not isinstance(origin, Attribute):
             coupling.fixed_eps.add(path)
@@ -106,9 +37,20 @@ def tie_to_config(model: nn.Module, coupling: Coupling, grows_outputs: bool) -> 
         ):
             continue
         if isinstance(number, int):
-            equations.append(Equation(Attribute(path), origin, _BY_CONFIG))
+            equations.append(Equation(Attribute(path), origin, by_config))
         elif isinstance(origin, Attribute):
             eps_fields[path] = origin.path
         elif isinstance(number, Traced):
-            equations.append(Equation(origin, plain(number), _BY_CONSTANT))
+            equations.append(Equation(origin, plain(number), by_constant))
     return eps_fields
+
+
+def ratios(twin: Twin, coupling: Coupling) -> list[Attribute]:
+    """Fields such as `mlp_ratio`, which say how one width follows another and so keep their value."""
+    sizes = [origin_of(size) for shape in twin.shapes.values() for size in shape]
+    fields = Expressions(coupling).variables(*(size for size in sizes if isinstance(size, Arithmetic)))
+    return [
+        field
+        for field in dict.fromkeys(fields)
+        if isinstance(field, Attribute) and "ratio" in field.path.rpartition(".")[2]
+    ]

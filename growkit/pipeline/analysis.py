@@ -50,7 +50,7 @@ def analyze(model: nn.Module, example_inputs: Any) -> ChannelGraph:
     is_low = any(tensor.itemsize == 2 for tensor in (*named_tensors(core).values(), *examples[0].tensors()))
     with restoring(core) if is_low else nullcontext():
         trace = trace_model(core, promote(core, examples) if is_low else examples, whole_module_types())
-        planner = Planner(core, trace, Request(channels=1), by_config=False)
+        planner = Planner(core, trace, Request(channels=1))
     planner.settle(may_copy=False)
     groups = [
         Group(

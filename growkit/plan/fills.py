@@ -4,6 +4,7 @@ Wherever channels are combined, the new ones have to drop out: before a sum, one
 LayerNorm they carry the mean; before an RMSNorm, zero. Everything that no such demand reaches is random.
 """
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -20,6 +21,7 @@ from growkit.plan.request import Request
 from growkit.plan.rescale import Rescaling
 from growkit.plan.resizing import DRAWN, Fill
 from growkit.plan.standardised import copied_span, standardised_weight
+from growkit.plan.stream_scale import writer_scales
 
 _PARAMETER_FILLS = {
     Role.DENSE: Fill.RANDOM,
@@ -30,6 +32,7 @@ _PARAMETER_FILLS = {
     Role.UNIT: Fill.ONE,
 }
 _BUFFER_FILLS = {Role.BIAS: Fill.ZERO, Role.UNIT: Fill.ONE}
+_FIXED_EPS = "has an eps that is a literal or that no config states, exact only for whole multiples"
 _NEVER_LEARNS = "needs zeros from which new channels would never learn"
 
 
@@ -56,6 +59,8 @@ class Fills:
         # For a dimension whose new channels are copies of just its last few, how many those are.
         self.spans: dict[Dim, int] = {}
         self.corrections: dict[Leaf, int] = {}
+        # The factors of the weights that write a stream whose norms keep their eps.
+        self.scales: dict[Leaf, float] = {}
         self._copied: set[Dim] = set()
         self._is_zero: dict[tuple[Port, Dim], bool] = {}
         if request.is_exact:
@@ -178,9 +183,12 @@ class Fills:
         if self.may_copy and prefers_copies and self.demands.attempt(copied):
             self._copied.add(dim)
         elif not self.demands.attempt(neutral):
-            obstacle = self.demands.obstacle
+            obstacle, is_eps = self.demands.obstacle, self.rescaling.met_fixed_eps
             if self.may_copy and self.demands.attempt(copied):
                 self._copied.add(dim)
+            elif is_eps:
+                if not self.demands.attempt(lambda: self._scale_stream(dim, mixes)):
+                    self._refuse(dim, failing[0], _FIXED_EPS)
             elif obstacle and obstacle.node:
                 source = place(obstacle.node.meta.get("operation", "a tensor"), obstacle.node.meta["module"])
                 self._refuse(dim, failing[0], f"reads channels from {source}, exact only for whole multiples")
@@ -192,7 +200,7 @@ class Fills:
         demands, rescaling, port = self.demands, self.rescaling, mix.ports[0]
         grown = Expressions(self.coupling).value(mix.layout, self.growth)
         share = (mix.layout.size - mix.correction) / (grown - mix.correction)
-        demands.obstacle = None
+        demands.obstacle, rescaling.met_fixed_eps = None, False
         if mix.kind is Mixing.MEAN:
             return demands.first_that_works(
                 [
@@ -208,6 +216,23 @@ class Fills:
             return False
         filled = demands.mean(port, dim) if mix.kind is Mixing.LAYER_NORM else demands.zero(port, dim)
         return filled and rescaling.scale_eps(mix.eps, share) and rescaling.absorb(mix.result, share**-0.5)
+
+    def _scale_stream(self, dim: Dim, norms: list[Mix]) -> bool:
+        value = Expressions(self.coupling).value
+        factor, *others = {math.sqrt(value(norm.layout, self.growth) / norm.layout.size) for norm in norms}
+        fill = {Mixing.LAYER_NORM: self.demands.mean, Mixing.RMS_NORM: self.demands.zero}
+        if others or not all(
+            norm.kind in fill
+            and fill[norm.kind](norm.ports[0], dim)
+            and self.rescaling.absorb(norm.result, factor)
+            for norm in norms
+        ):
+            return False
+        scales = writer_scales(norms, factor, self.request.protect)
+        return scales is not None and all(
+            not self.rescaling.gains.get(leaf, (1, 0))[1] and self.demands.record(self.scales, leaf, scale)
+            for leaf, scale in scales.items()
+        )
 
     def _is_whole_multiple(self, mix: Mix) -> bool:
         multiple, rest = divmod(Expressions(self.coupling).value(mix.layout, self.growth), mix.layout.size)

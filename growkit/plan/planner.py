@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -12,18 +14,24 @@ from growkit.couple.coupler import couple
 from growkit.couple.expressions import Rate, exact
 from growkit.couple.groups import ChannelGroup, find_groups
 from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold
-from growkit.couple.layout import Dim, dims, hold, hold_of
+from growkit.couple.layout import Dim, dims, hold
+from growkit.couple.twin import Twin, build_twin, builders_in
 from growkit.couple.unreached import hold_for_unreached, hold_other_interfaces
 from growkit.couple.values import Mixing, Value
 from growkit.errors import NothingToGrowError, RequestError, TraceError
-from growkit.integrations.transformers import has_config
+from growkit.integrations.detectors import class_layers
 from growkit.limits import without_collector
 from growkit.plan.attributes import changed_attributes
+from growkit.plan.described import described_sizes
+from growkit.plan.detection import with_new_classes
 from growkit.plan.fills import Fills
+from growkit.plan.interface import open_inputs, open_outputs
 from growkit.plan.request import Request, matching
 from growkit.plan.resizing import Resizing
 from growkit.plan.runs import interface_growth, tensor_growth
+from growkit.plan.settings import restated
 from growkit.plan.standardised import standardised_weight
+from growkit.trace.attributes import join
 from growkit.trace.graph import Trace
 
 # Arithmetic on sizes can tie them in ratios that only absurd growth satisfies.
@@ -37,13 +45,27 @@ class Planner:
         trace: Trace,
         request: Request,
         *,
-        by_config: bool,
+        twins: Sequence[Twin] = (),
         whole_multiples: bool = False,
     ) -> None:
-        self.request, self.whole_multiples = request, whole_multiples
-        self.coupling = couple(trace, open_inputs=request.inputs > 0, open_outputs=request.outputs > 0)
-        self.eps_fields = tie_to_config(model, self.coupling, request.outputs > 0) if by_config else None
+        """Growth keeps to what the configs of the `twins` can state."""
+        self.model, self.trace, self.request, self.whole_multiples = model, trace, request, whole_multiples
+        self.bound = [twin.builder for twin in twins]
+        # What the latest plan leaves untrue of the model's settings.
+        self.notes: list[str] = []
+        self.detector = class_layers(trace.modules) if request.outputs else ([], [])
+        adds_outputs = request.outputs > 0 and not self.detector[0]
+        self.coupling = couple(trace, open_inputs=request.inputs > 0, open_outputs=adds_outputs)
+        self.eps_fields = {
+            path: f for twin in twins for path, f in tie_to_config(twin, self.coupling).items()
+        }
+        # The model's own inputs and outputs grow by exactly what was asked.
+        self.exact_amounts = (
+            open_outputs(model, self.coupling, request.outputs, request.only) if adds_outputs else {}
+        )
         self.groups, self.sizes = find_groups(self.coupling)
+        self.exact_amounts = {dims(dim)[-1]: amount for dim, amount in self.exact_amounts.items()}
+        self.exact_amounts |= open_inputs(self.coupling, request.inputs) if request.inputs else {}
         self.growth: dict[Any, int] = {}
         self._standardised = {
             dim
@@ -52,31 +74,9 @@ class Planner:
             for dim in dims(mix.layout)
             if standardised_weight(mix, dim)
         }
-        # The model's own inputs and outputs grow by exactly what was asked.
-        self.exact_amounts = {
-            **self._open(self.coupling.inputs, request.inputs, MODEL_INPUT, "input channels"),
-            **self._open(self.coupling.outputs, request.outputs, MODEL_OUTPUT, "outputs"),
-        }
         self._hold_for_other_paths(trace)
         self._hold_unread()
         self._select()
-
-    def _open(self, values: list[Value], amount: int, why: Hold, what: str) -> dict[Dim, int]:
-        if not amount:
-            return {}
-        stored = {dim for leaf in self.coupling.leaves.values() for axis in leaf.axes for dim in dims(axis)}
-        opened = {}
-        for axis in (axis for value in values for axis in value.axes):
-            free = [dim for dim in dims(axis) if dim in stored and not dim.hold]
-            if free and free[-1].size == axis.size:
-                opened[free[-1]] = amount
-            else:
-                hold(axis, why if free or not hold_of(axis).cause else hold_of(axis))
-        if not opened:
-            held = [hold_of(axis) for value in values for axis in value.axes if set(dims(axis)) & stored]
-            reason = held[0].reason if held else "no layer's weight has an axis for them alone"
-            raise NothingToGrowError(f"can't add {what}: {reason}")
-        return opened
 
     def _hold_for_other_paths(self, trace: Trace) -> None:
         named = matching(self.request.only, (leaf.layer for leaf in self.coupling.leaves.values()))
@@ -186,15 +186,33 @@ class Planner:
         growths = {
             name: tensor_growth(leaf, self.growth, fills) for name, leaf in self.coupling.leaves.items()
         }
-        return Resizing(
+        described = described_sizes(self.model, self.trace, self.coupling, self.groups, self.growth)
+        # Where a config binds, its equations cover every attribute.
+        bound = tuple(join(builder.path, "") for builder in self.bound)
+        described = {path: size for path, size in described.items() if not path.startswith(bound)}
+        plan = Resizing(
             tensors={name: growth for name, growth in growths.items() if growth},
             attributes=changed_attributes(
-                self.coupling, self.groups, self.growth, fills.rescaling.eps, self.eps_fields
+                self.coupling, described, self.growth, fills.rescaling.eps, self.eps_fields
             ),
             seed=self.request.seed,
             inputs=_grown(self.coupling.inputs, self.growth),
             outputs=_grown(self.coupling.outputs, self.growth),
         )
+        if part is not None:
+            return plan
+        layers, counts = self.detector
+        sizes = {path: self.coupling.numbers[path] for path in counts}
+        return self._with_settings(with_new_classes(plan, self.model, layers, sizes, self.request.outputs))
+
+    def _with_settings(self, plan: Resizing) -> Resizing:
+        self.notes = []
+        for builder in builders_in(self.trace.modules):
+            if builder not in self.bound:
+                changes, note = restated(self.model, builder, self.coupling, plan)
+                plan = replace(plan, attributes=plan.attributes | changes)
+                self.notes += [note] if note else []
+        return plan
 
     def nothing_to_grow(self) -> NothingToGrowError:
         holds = [(group.name, group.dim.hold) for group in self.groups if group.dim.hold]
@@ -214,20 +232,22 @@ def first_plan(
     model: nn.Module, trace: Trace, request: Request, notes: list[str]
 ) -> tuple[Planner, Resizing]:
     """The plan of the most conservative kind that grows anything."""
-    if request.native and has_config(model):
+    twins = []
+    for builder in builders_in(trace.modules) if request.native else ():
         try:
-            planner = Planner(model, trace, request, by_config=True)
-            if (plan := planner.plan()).tensors:
-                return planner, plan
-            raise planner.nothing_to_grow()
-        except NothingToGrowError:
-            notes.append("the model's config can't express any such growth")
+            twins += [build_twin(model, builder, request.outputs > 0)] if builder.binds else []
         except TraceError as error:
             notes.append(str(error))
-    planner = Planner(model, trace, request, by_config=False)
+    if twins:
+        with suppress(NothingToGrowError):
+            planner = Planner(model, trace, request, twins=twins)
+            if (plan := planner.plan()).tensors:
+                return planner, plan
+        notes.append(f"{twins[0].builder.title} can't express any such growth")
+    planner = Planner(model, trace, request)
     if (plan := planner.plan()).tensors:
         return planner, plan
-    doubler = Planner(model, trace, request, by_config=False, whole_multiples=True)
+    doubler = Planner(model, trace, request, whole_multiples=True)
     if (plan := doubler.plan()).tensors:
         notes.append("these widths are exact only at whole multiples, and nothing else can grow")
         return doubler, plan

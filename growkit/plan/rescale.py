@@ -23,12 +23,14 @@ class Rescaling:
         # Old values become (value + offset) * factor - offset.
         self.gains: dict[Leaf, tuple[float, float]] = {}
         self.eps: dict[str, float] = {}
+        self.met_fixed_eps = False
 
     def scale_eps(self, eps: Any, factor: float) -> bool:
-        if isinstance(eps, Traced) and isinstance(eps.origin, Attribute):
-            path = eps.origin.path
-            return path not in self.protected and self.demands.record(self.eps, path, plain(eps) * factor)
-        return bool(plain(eps) == 0)
+        origin = eps.origin if isinstance(eps, Traced) else None
+        if isinstance(origin, Attribute) and origin.path not in self.protected:
+            return self.demands.record(self.eps, origin.path, plain(eps) * factor)
+        self.met_fixed_eps = bool(plain(eps))
+        return not self.met_fixed_eps
 
     def absorb(self, start: Value, factor: float) -> bool:
         """`start` has become `factor` times what it was; make sure that no output notices."""

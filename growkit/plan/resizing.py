@@ -82,6 +82,8 @@ class TensorGrowth:
     padding_row: int | None = None
     # What the variance that STANDARD keeps takes off its count.
     correction: int = 0
+    # Added to what MEAN fills in.
+    shift: float = 0.0
 
     @property
     def rounds(self) -> bool:

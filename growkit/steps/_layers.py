@@ -12,11 +12,14 @@ from torch import nn
 
 from growkit.apply.layers import HOOKS
 from growkit.apply.tensors import seeded
+from growkit.couple.twin import builders_in
 from growkit.errors import RequestError, some
 from growkit.plan.layers import choose_layers
 from growkit.plan.request import Request
+from growkit.plan.settings import stale_note
 from growkit.steps._step import Step, count
 from growkit.steps._trial import Growth, Trial
+from growkit.trace.attributes import join
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,11 @@ class AddLayers(Step):
 
     @classmethod
     def propose(cls, trial: Trial) -> Growth:
-        return trial.prove(cls._planned(trial))
+        step = cls._planned(trial)
+        for builder in builders_in(trial.trace.modules):
+            if any(f"{layer}.".startswith(join(builder.path, "")) for layer in step.layers):
+                trial.notes.append(stale_note(builder, "the added layers"))
+        return trial.prove(step)
 
     @classmethod
     def _planned(cls, trial: Trial) -> Self:

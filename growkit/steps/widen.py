@@ -39,6 +39,7 @@ _DEFAULTS: dict[str, Any] = {
     "offset": 0.0,
     "padding_row": None,
     "correction": 0,
+    "shift": 0.0,
 }
 
 
@@ -71,7 +72,7 @@ class Widen(Step):
                     with trial.installed(step, tensors) as grown:
                         batches = [map_tensors(batch, raised) for batch in request.batches]
                         maximise_gradient(grown, step, tensors, batches, request.loss or cross_entropy)
-                trial.notes += _training_notes(trial, planner, step)
+                trial.notes += [*planner.notes, *_training_notes(trial, planner, step)]
                 held = {layer for group in planner.groups if group.dim.hold for layer in group.layers}
                 return trial.growth(step, tensors, found, _changes(planner), held)
             del tensors
@@ -142,12 +143,12 @@ class Widen(Step):
 
         def decode(entry: dict[str, Any]) -> TensorGrowth:
             axes = tuple(AxisGrowth(count(axis), table[count(runs)]) for axis, runs in entry["axes"])
-            std, factor, offset = (
-                float(entry.get(key, _DEFAULTS[key])) for key in ("std", "factor", "offset")
+            std, factor, offset, shift = (
+                float(entry.get(key, _DEFAULTS[key])) for key in ("std", "factor", "offset", "shift")
             )
             row = count(entry["padding_row"]) if "padding_row" in entry else None
             correction = count(entry.get("correction", 0))
-            return TensorGrowth(axes, std, entry.get("scaled_by"), factor, offset, row, correction)
+            return TensorGrowth(axes, std, entry.get("scaled_by"), factor, offset, row, correction, shift)
 
         return cls(
             dict(data["request"]),

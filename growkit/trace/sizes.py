@@ -53,6 +53,8 @@ class GuardLog:
     paused: bool = False
     # A size was used as a key, so some cache may now have one of these numbers in it.
     was_hashed: bool = False
+    # The numbers that went through `int`, which gives a plain one.
+    truncated: list[Any] = field(default_factory=list)
 
 
 _log: ContextVar[GuardLog | None] = ContextVar("growkit_guard_log", default=None)
@@ -91,6 +93,11 @@ class Traced:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+    def __int__(self) -> int:
+        if (log := _log.get()) is not None and not log.paused:
+            log.truncated.append(self)
+        return int(plain(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(plain(self)), (plain(self),)

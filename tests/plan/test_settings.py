@@ -1,0 +1,170 @@
+"""Configs, hparams and the other sizes that a model only declares."""
+
+from dataclasses import dataclass
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import transformers
+from huggingface_hub import PyTorchModelHubMixin
+from support import Net, check_growth, conv, held_groups, images, mlp
+from torch import nn
+from torch.testing import assert_close
+
+import growkit
+
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def notes(model):
+    return " ".join(growkit.report(model).notes)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
+def test_a_timm_model_describes_its_new_widths(name, tmp_path):
+    x = images(side=160 if "vit" in name else 64, batch=2)
+    grown = growkit.expand(timm.create_model(name, num_classes=7).eval(), x, channels=8)
+    growkit.save(grown, tmp_path / "m.safetensors")
+    for model in (grown, growkit.load(tmp_path / "m.safetensors")):
+        stages = model.forward_intermediates(x, intermediates_only=True)
+        assert [entry["num_chs"] for entry in model.feature_info] == [stage.shape[1] for stage in stages]
+        assert model.num_features == model.forward_features(x).shape[-1 if "vit" in name else 1]
+        model.reset_classifier(5)
+        assert model(x).shape == (2, 5)
+
+
+def test_a_feature_extractor_inside_a_model_keeps_its_channels_true():
+    backbone = timm.create_model("test_resnet", features_only=True, out_indices=(1, 2))
+    head = conv(backbone.feature_info.channels()[-1], 2)
+    model, x = (
+        Net(lambda m, x: m.head(m.backbone(x)[-1]), backbone=backbone, head=head).eval(),
+        images(side=32),
+    )
+    before = backbone.feature_info.channels()
+    grown = growkit.expand(model, x, channels=8).backbone
+    assert grown.feature_info.channels() == [stage.shape[1] for stage in grown(x)] != before
+    assert backbone.feature_info.channels() == before
+
+
+def test_of_equal_widths_an_attribute_follows_the_one_that_it_names():
+    body = mlp(8, 8, 8)
+    body.in_features = body.hidden_dim = body.out_channels = body.image_width = 8
+    grown = growkit.expand(nn.Sequential(body, nn.Linear(8, 2)), torch.randn(4, 8), channels=3, only="0.2")[0]
+    assert (grown.in_features, grown.hidden_dim, grown.out_channels, grown.image_width) == (8, 8, 11, 8)
+
+
+def test_an_encoder_inside_a_model_reloads_from_its_config(tmp_path):
+    encoder = transformers.BertModel(transformers.BertConfig(vocab_size=30, intermediate_size=24, **TINY))
+    layers = {"config": encoder.config, "encoder": encoder, "head": mlp(16, 5, 2)}
+    model, ids = (
+        Net(lambda m, ids: m.head(m.encoder(ids).pooler_output), **layers).eval(),
+        torch.randint(30, (2, 5)),
+    )
+    grown = growkit.expand(model, ids, channels=8)
+    assert (grown.config.intermediate_size, grown.head[0].out_features) == (32, 13)
+    grown.encoder.save_pretrained(tmp_path)
+    grown.encoder = transformers.BertModel.from_pretrained(tmp_path)
+    assert_close(grown(ids), model(ids), **CLOSE)
+    assert "from_pretrained" in notes(growkit.expand(model, ids, channels=8, native=False))
+    assert "from_pretrained" in notes(growkit.expand(model, ids, strategy="lateral"))
+
+
+def test_a_width_that_a_config_gives_as_a_ratio_follows_the_stream(tmp_path):
+    config = transformers.Dinov2Config(image_size=16, patch_size=8, **TINY)
+    model, x = transformers.Dinov2ForImageClassification(config).eval(), images(side=16)
+    grown = growkit.expand(model, x, channels=8, only="dinov2.encoder.layer.0.mlp.fc1")
+    grown.save_pretrained(tmp_path)
+    assert_close(type(model).from_pretrained(tmp_path)(x).logits, model(x).logits, **CLOSE)
+    assert grown.config.mlp_ratio * grown.config.hidden_size > 64
+
+
+class Published(nn.Sequential, PyTorchModelHubMixin):
+    def __init__(self, width=6, outputs=2):
+        super().__init__(*mlp(3, width, 2 * width, outputs))
+
+
+def test_a_model_with_the_hub_mixin_reloads(tmp_path):
+    grown = growkit.expand(model := Published(), x := torch.randn(4, 3), channels=3, outputs=1)
+    grown.save_pretrained(tmp_path)
+    again = Published.from_pretrained(tmp_path)
+    assert (again[0].out_features, again[4].out_features) == (9, 3)
+    assert_close(again(x)[:, :2], model(x), **CLOSE)
+
+
+def test_a_diffusers_model_reloads(tmp_path):
+    kind = pytest.importorskip("diffusers").AutoencoderKL
+    model, x = kind(block_out_channels=(8,), norm_num_groups=4).eval(), images()
+    grown = growkit.expand(model, x, channels=4)
+    assert grown.config.block_out_channels[0] == grown.config["block_out_channels"][0] > 8
+    grown.save_pretrained(tmp_path)
+    assert_close(kind.from_pretrained(tmp_path)(x).sample, model(x).sample, **CLOSE)
+
+
+@dataclass
+class Sizes:
+    width: int = 4
+    depth: int = 4
+
+
+class Configured(nn.Sequential):
+    def __init__(self, config):
+        width = config["width"] if isinstance(config, dict) else config.width
+        super().__init__(*mlp(3, width, 4 * width, 2))
+        self.config = config
+
+
+@pytest.mark.parametrize("config", [Sizes(), {"width": 4, "depth": 4}], ids=["object", "dictionary"])
+def test_a_users_config_is_updated_or_said_to_be_stale(config):
+    model, x = Configured(config), torch.randn(4, 3)
+    grown = growkit.expand(model, x, ratio=2)
+    assert grown.config == type(config)(width=8, depth=4) != config
+    Configured(grown.config).load_state_dict(grown.state_dict())
+    assert not notes(grown)
+    uneven = growkit.expand(model, x, channels=3)
+    assert uneven.config == config
+    assert "config can't state" in notes(uneven)
+
+
+def test_lightning_rebuilds_a_grown_module_from_its_hparams():
+    class Module(pytest.importorskip("lightning").LightningModule):
+        def __init__(self, hidden, patience):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = mlp(3, hidden, 2)
+
+        def forward(self, x):
+            return self.net(x)
+
+    grown = growkit.expand(model := Module(6, 6), torch.randn(4, 3), channels=3)
+    assert dict(grown.hparams) == dict(grown.hparams_initial) == {"hidden": 9, "patience": 6}
+    assert model.hparams.hidden == 6
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_stream_grows_though_its_eps_is_a_literal(tied):
+    def norm():
+        vectors = {name: nn.Parameter(torch.rand(6)) for name in ("weight", "bias")}
+        return Net(lambda m, x: F.layer_norm(x, m.weight.shape, m.weight, m.bias, 0.1), **vectors)
+
+    def forward(m, ids):
+        x = m.embed(ids)
+        return m.head(m.last(x + m.block(m.first(x))))
+
+    layers = {"embed": nn.Embedding(9, 6), "block": mlp(6, 12, 6), "head": nn.Linear(6, 9, bias=False)}
+    model = Net(forward, first=norm(), last=norm(), **layers)
+    if tied:
+        model.head.weight = model.embed.weight
+    assert check_growth(model, torch.randint(9, (4, 5))).embed.embedding_dim == 9
+
+
+def test_a_literal_eps_that_holds_a_stream_is_named():
+    def forward(m, x):
+        x = m.body(x)
+        return m.head(m.gain * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+
+    model = Net(forward, body=mlp(3, 5, 6), gain=nn.Parameter(torch.ones(6)), head=nn.Linear(6, 2))
+    assert (
+        "eps that is a literal" in held_groups(growkit.expand(model, torch.randn(4, 3), channels=2))["body.2"]
+    )
