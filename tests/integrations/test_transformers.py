@@ -36,7 +36,7 @@ def run(*arguments):
         ("Qwen2ForCausalLM", {"hidden_size": 96, "num_key_value_heads": 3, "intermediate_size": 88}),
         ("GemmaForCausalLM", {"hidden_size": 64, "num_attention_heads": 6}),
         ("Olmo2ForCausalLM", {"num_attention_heads": 4, "intermediate_size": 88}),
-        ("OPTForCausalLM", {"hidden_size": 64, "ffn_dim": 88}),
+        ("OPTForCausalLM", {"hidden_size": 80, "ffn_dim": 88}),
         ("MixtralForCausalLM", {"hidden_size": 72, "intermediate_size": 88}),
         ("BertForMaskedLM", {"hidden_size": 64, "intermediate_size": 88}),
         ("T5ForConditionalGeneration", {"num_heads": 5, "d_ff": 88}),
