@@ -6,6 +6,7 @@ That shows each tensor's shape and each attribute as an expression over the sett
 import copy
 import io
 import operator
+from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,7 @@ from growkit.trace.tensors import first_names, named_tensors
 _FACTORIES = frozenset({"empty", "zeros", "ones", "full", "rand", "randn"})
 # A layer is made within so many calls of `int` after the one that gave its size.
 _RECENT = 4
+_WITHOUT_SETTINGS = ("torch.", "torchvision.", "timm.", "einops.")
 
 
 @dataclass
@@ -55,11 +57,14 @@ class Twin:
 def builders_in(modules: list[tuple[str, nn.Module]]) -> list[Builder]:
     """The outermost modules that have settings, and those within them whose settings bind."""
     found: list[Builder] = []
+    kinds = Counter(type(module) for _, module in modules)
     for path, module in modules:
         around = [outer for outer in found if f"{path}.".startswith(join(outer.path, ""))]
-        if any(outer.binds for outer in around) or type(module).__module__.startswith("torch."):
+        if any(outer.binds for outer in around) or type(module).__module__.startswith(_WITHOUT_SETTINGS):
             continue
-        builder = builders.library_builder(path, module) or (None if around else _own_builder(path, module))
+        # A block that occurs several times only shares the settings of the whole.
+        is_whole = not around and kinds[type(module)] == 1
+        builder = builders.library_builder(path, module) or (_own_builder(path, module) if is_whole else None)
         if builder and (builder.binds or not around):
             found.append(builder)
     return found
@@ -67,7 +72,7 @@ def builders_in(modules: list[tuple[str, nn.Module]]) -> list[Builder]:
 
 def _own_builder(path: str, module: nn.Module) -> Builder | None:
     for name, value in vars(module).items():
-        is_record = isinstance(value, dict) and attributes.is_record(name, value) and name != "axes_lengths"
+        is_record = isinstance(value, dict) and attributes.is_record(name, value)
         is_own = (is_record or attributes.is_config(value)) and not name.endswith("info")
         if is_own and (builder := builders.own_builder(path, module, name)):
             return builder

@@ -24,6 +24,8 @@ class Builder(NamedTuple):
         return f"the {self.word} of {self.path}" if self.path else f"the model's {self.word}"
 
 
+# What constructors call an argument that holds all the settings.
+_WHOLE = ("config", "cfg", "conf", "hparams", "args", "params", "settings", "options", "opt")
 _PRETRAINED = "from_pretrained after save_pretrained"
 
 
@@ -44,7 +46,7 @@ def own_builder(path: str, module: nn.Module, attribute: str) -> Builder | None:
     """For a class of the user's whose constructor takes the settings that it keeps as `attribute`."""
     parameters = _parameters(type(module))
     required = [name for name, p in parameters.items() if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-    if attribute in parameters or len(required) == 1:
+    if attribute in parameters or (len(required) == 1 and required[0] in _WHOLE):
         reader = f"{type(module).__name__}({attribute}), or a from_pretrained that calls it,"
         return Builder(path, attribute, attribute, reader, binds=False)
     return None
@@ -61,7 +63,5 @@ def build(kind: type, builder: Builder, settings: Any) -> nn.Module:
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     given = {key: v for key, v in settings.items() if key in parameters or (takes_any and key[0] != "_")}
     # Lightning and the hub's mixin store the entries of a single dictionary argument as the settings.
-    whole = [
-        name for name in ("config", "cfg", "hparams", "args") if name in parameters.keys() - given.keys()
-    ]
+    whole = [name for name in _WHOLE if name in parameters.keys() - given.keys()]
     return kind(**given, **dict.fromkeys(whole[:1], settings))

@@ -104,9 +104,11 @@ class _Widths:
             yield set(inside - Counter(inputs) - Counter(outputs))
         yield set(inside)
         if inside:
-            yield from (outputs, inputs)
-            ranked = inside.most_common(2)
-            yield {size for size, count in ranked if count == ranked[0][1]}
+            ranked = inside.most_common()
+            # A stream is on more weights than the inside of any block.
+            is_inner = _INNER.fullmatch(name) and "hidden" not in words
+            yield from () if is_inner else (outputs & inside.keys(), inputs & inside.keys())
+            yield {size for size, count in ranked if count == ranked[-1 if is_inner else 0][1]}
 
     def of_attribute(self, module: str, name: str, old: int) -> int | None:
         if _HEAD_COUNT.fullmatch(name):
@@ -127,9 +129,7 @@ class _Widths:
         # timm's feature extractors flatten the model's names, or keep the model as a child.
         paths = [join(module, spelling) for spelling in (name, name.replace(".", "_"), f"model.{name}")]
         parts = [call for call in reversed(self.calls) if call.startswith(f"{paths[0]}.")]
-        clues = (
-            self._at(path, side, old) for path in (*paths, *sorted(parts, key=lambda p: p.count(".")))
-        )
+        clues = (self._at(path, side, old) for path in (*paths, *sorted(parts, key=lambda p: p.count("."))))
         return _single(clues) or _single([set(self.inside.get((module, old), ()))])
 
 
