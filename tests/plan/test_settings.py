@@ -95,7 +95,10 @@ def test_a_model_with_the_hub_mixin_reloads(tmp_path):
 
 def test_a_diffusers_model_reloads(tmp_path):
     kind = pytest.importorskip("diffusers").AutoencoderKL
-    model, x = kind(block_out_channels=(8,), norm_num_groups=4, mid_block_add_attention=False).eval(), images()
+    model, x = (
+        kind(block_out_channels=(8,), norm_num_groups=4, mid_block_add_attention=False).eval(),
+        images(),
+    )
     grown = growkit.expand(model, x, channels=4)
     assert grown.config.block_out_channels[0] == grown.config["block_out_channels"][0] > 8
     grown.save_pretrained(tmp_path)
