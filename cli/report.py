@@ -11,7 +11,10 @@ from growkit.cli.shared import show
 @click.option("--markdown", type=Path, metavar="FILE", help="Write the tables as Markdown.")
 @click.option("--csv", type=Path, metavar="FILE", help="Write them as CSV.")
 @click.option("--html", type=Path, metavar="FILE", help="Write one page with the tables and plots.")
-def report(runs: tuple[Path, ...], markdown: Path | None, csv: Path | None, html: Path | None) -> None:
+@click.option("--details", is_flag=True, help="Add accuracy by task and class, routes, and free capacity.")
+def report(
+    runs: tuple[Path, ...], markdown: Path | None, csv: Path | None, html: Path | None, details: bool
+) -> None:
     """Compare runs, with the mean and standard deviation over seeds.
 
     RUN_DIR is a run folder, a folder of them, or a .jsonl file of `growkit reproduce`.
@@ -25,9 +28,9 @@ def report(runs: tuple[Path, ...], markdown: Path | None, csv: Path | None, html
             raise click.UsageError(f"{path} is named like a run's own file; choose another ending")
     sections = group_runs(read_results(runs))
     for section in sections:
-        show(tables.terminal_table(section), "")
+        show(tables.terminal_table(section, details), "")
     if markdown:
-        write_text(markdown, tables.markdown(sections))
+        write_text(markdown, tables.markdown(sections, details))
     if csv:
         write_text(csv, tables.as_csv(sections))
     if html:

@@ -94,8 +94,8 @@ def run(scenario: str | None, file: Path | None, out: Path | None, resume: bool,
     """Learn a sequence of tasks, and measure what is kept.
 
     SCENARIO is permuted-mnist, permuted-fashion-mnist, class-mnist, class-fashion-mnist, class-cifar10,
-    freshstale, domainnet, folders (your own images), or a TOML file. Defaults depend on the scenario and
-    the method; the run folder's config.json has them all.
+    split-cifar10, split-cifar100, freshstale, domainnet, folders (your own images), or a TOML file. Defaults
+    depend on the scenario, the method and the model; the run folder's config.json has them all.
     """
     from growkit.cli.shared import show
     from growkit.recipes.reporting.results import group_runs

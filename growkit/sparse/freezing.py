@@ -1,7 +1,6 @@
 """Which entries of a model are preserved: a gate for each parameter, and BatchNorm's running statistics."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -9,25 +8,9 @@ from torch import nn
 from growkit.plan.request import matching
 from growkit.sparse.gate import Gate
 from growkit.sparse.pruner import Pruner, cutoff
+from growkit.sparse.statistics import freeze_statistics, thaw_statistics, tracking_norms
 from growkit.steps import Step
 from growkit.steps.widen import Widen
-from growkit.torch_private import pre_hooks_of
-
-
-def _use_running_statistics(module: nn.Module, args: Any) -> None:
-    module.training = False
-
-
-def tracking_norms(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if getattr(module, "track_running_stats", False) is True]
-
-
-def thaw_statistics(model: nn.Module) -> None:
-    for module in tracking_norms(model):
-        hooks = pre_hooks_of(module)
-        for key in [key for key, hook in hooks.items() if hook is _use_running_statistics]:
-            del hooks[key]
-            module.training = model.training
 
 
 class Freezer:
@@ -71,12 +54,10 @@ class Freezer:
         return left
 
     def freeze_statistics(self, frozen: bool) -> None:
-        """Frozen norms train as they predict, whatever `model.train()` says."""
         thaw_statistics(self.model)
-        norms = tracking_norms(self.model) if frozen else []
-        for module in norms:
-            module.register_forward_pre_hook(_use_running_statistics)
-        self.has_frozen_statistics = bool(norms)
+        self.has_frozen_statistics = frozen and bool(tracking_norms(self.model))
+        if frozen:
+            freeze_statistics(self.model)
 
     def release(self) -> None:
         for gate in self.gates.values():

@@ -14,6 +14,7 @@ from growkit.pipeline.growth import commit, prepare
 from growkit.plan.request import OPTIONS, Request
 from growkit.reporting.channels import Group
 from growkit.reporting.report import Report
+from growkit.sparse.thresholds import Thresholds
 from growkit.steps import Growth
 from growkit.trace.example import Examples
 
@@ -51,12 +52,12 @@ def apply_growth(sparse: SparseGrow, example: Examples, growth: Growth) -> None:
     sparse.grown_at = sparse.steps
 
 
-def short_of_weights(sparse: SparseGrow) -> dict[str, Shortage]:
+def short_of_weights(sparse: SparseGrow, thresholds: Thresholds) -> dict[str, Shortage]:
     """A layer is short if it has not twice the free weights that the next task is expected to keep."""
     found = {}
     for name, pruner in sparse.pruners.items():
         usual = pruner.preserved_count / max(sparse.tasks, 1)
-        missing = 2 * (usual if sparse.density is None else pruner.budget(sparse.density)) - pruner.free_count
+        missing = 2 * (usual if sparse.density is None else thresholds.budget(pruner)) - pruner.free_count
         if missing > 0:
             found[name] = Shortage((pruner.axis, 1 - pruner.axis), missing / pruner.parameter.numel())
     return found

@@ -12,15 +12,19 @@ from torch.optim import Optimizer
 from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
 from growkit.plan.resizing import Fill, TensorGrowth
+from growkit.sparse import ridge
 from growkit.sparse.gate import Gate, State, along
 from growkit.sparse.growth import Shortage
 from growkit.sparse.sparsegrow import SparseGrow, check_number
+from growkit.sparse.statistics import estimate_statistics, inputs_of, tracking_norms
 from growkit.steps import Growth
 from growkit.steps.widen import Widen
 from growkit.trace.example import Example, Examples
 from growkit.trace.restore import restoring
 
 _CONVOLUTIONS = {nn.Conv1d: torch.conv1d, nn.Conv2d: torch.conv2d, nn.Conv3d: torch.conv3d}
+# A share of a narrow layer's inputs may be next to nothing; it wants this many open directions.
+_LEAST_DIRECTIONS = 3
 
 
 class Projector(Gate):
@@ -35,6 +39,8 @@ class Projector(Gate):
         self.moments: torch.Tensor | None = None
         self.projection: torch.Tensor | None = None
         self._anchor = torch.empty_like(parameter)
+        # For the head: what ridge regression needs of all tasks so far.
+        self.sums: State = {}
 
     def set_moments(self, moments: torch.Tensor | None) -> None:
         self.moments = self.projection = moments
@@ -68,7 +74,7 @@ class Projector(Gate):
     def inherit(self, old: Gate, growth: TensorGrowth) -> None:
         super().inherit(old, growth)
         assert isinstance(old, Projector)
-        moments = old.moments
+        moments, self.sums = old.moments, old.sums and ridge.carried(old.sums, growth)
         if moments is None:
             return
         # Each side of the matrix runs over (input channel, position in the kernel).
@@ -78,11 +84,17 @@ class Projector(Gate):
         self.set_moments(nn.functional.pad(moments, (0, 0, 0, 0, 0, self.groups - old.groups)).contiguous())
 
     def state(self) -> State:
-        return super().state() if self.moments is None else {**super().state(), "moments": self.moments}
+        state = super().state() | {f"ridge_{key}": tensor for key, tensor in self.sums.items()}
+        return state if self.moments is None else {**state, "moments": self.moments}
 
     def load(self, state: State) -> None:
         super().load(state)
         size, moments = self.parameter[0].numel(), state.get("moments")
+        shapes = {"gram": (size, size), "targets": (-1, size), "mean": (1, size), "has_new_classes": ()}
+        if "ridge_gram" in state:
+            self.sums = {
+                k: state[f"ridge_{k}"].view(shape).to(self.parameter.device) for k, shape in shapes.items()
+            }
         self.set_moments(
             None if moments is None else moments.view(-1, size, size).to(self.parameter.device, copy=True)
         )
@@ -99,6 +111,13 @@ def _patches(layer: Any, x: torch.Tensor) -> torch.Tensor:
     return patches.movedim(1, -1).reshape(-1, layer.groups, size).transpose(0, 1)
 
 
+def _has_classes(batch: Any, logits: torch.Tensor) -> bool:
+    labels = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.shape != logits.shape[:1]:
+        return False
+    return bool(((labels >= 0) & (labels < logits.shape[1])).all())
+
+
 class ProjectedSparseGrow(SparseGrow):
     """One dense network for all tasks, and one pass through it for a prediction.
 
@@ -109,6 +128,7 @@ class ProjectedSparseGrow(SparseGrow):
         softness: λ. A direction is half closed once earlier tasks' energy in it is λ times that of the
             average input. Lower forgets less, and learns later tasks more slowly.
         min_free: `auto_expand` widens what a layer reads once less than this share of its inputs is open.
+        literal: Projection alone: no new statistics for BatchNorm, and no solved head for new classes.
     """
 
     def __init__(
@@ -118,12 +138,13 @@ class ProjectedSparseGrow(SparseGrow):
         *,
         softness: float = 1.0,
         min_free: float = 0.25,
+        literal: bool = False,
         seed: int = 0,
     ) -> None:
         check_number("softness", softness, 1e-6)
         check_number("min_free", min_free, 0, 0.95)
         self.softness, self.min_free = softness, min_free
-        super().__init__(model, optimizer, 0.0, seed=seed)
+        super().__init__(model, optimizer, 0.0, literal=literal, seed=seed)
 
     def make_gate(self, name: str, parameter: nn.Parameter) -> Gate:
         path, _, leaf = name.rpartition(".")
@@ -145,10 +166,21 @@ class ProjectedSparseGrow(SparseGrow):
         return {name: projector.free_share() for name, projector in self.projectors.items()}
 
     def end_task(self, batches: Iterable[Any] | None = None) -> None:
-        """`batches` gives inputs, or (inputs, labels), of the task that ends. A few thousand are enough."""
-        sums: State = {}
+        """`batches` gives inputs, or (inputs, labels), of the task that ends. A few thousand are enough.
 
-        def record(name: str, layer: nn.Module, args: Any) -> None:
+        With labels, the head is solved for all tasks together from the first task that brings a new class.
+        """
+        batches = [] if batches is None else list(batches)
+        sums: State = {}
+        # What the last layer read and wrote in this batch, and its features and labels in all of them.
+        last: list[Any] = []
+        labelled: list[tuple[torch.Tensor, torch.Tensor]] = []
+        # The subspaces must be those under the statistics that are kept.
+        if self.steps and not (self.literal or self.has_frozen_statistics):
+            estimate_statistics(self.core, batches)
+
+        def record(name: str, layer: nn.Module, args: Any, output: Any) -> None:
+            last[:] = name, args[0], output
             patches = _patches(layer, args[0].to(torch.promote_types(args[0].dtype, torch.float32)))
             sums[name] = patches.mT @ patches + sums.get(name, 0)
 
@@ -156,10 +188,12 @@ class ProjectedSparseGrow(SparseGrow):
         with restoring(self.core), ExitStack() as hooks:
             for name in self.projectors:
                 layer = self.core.get_submodule(name.rpartition(".")[0])
-                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
-            for batch in batches or ():
-                inputs = batch[0] if isinstance(batch, tuple | list) else batch
-                Example.of(inputs).map(lambda tensor: tensor.to(device)).call(self.core)
+                hooks.enter_context(layer.register_forward_hook(partial(record, name)))
+            for batch in batches:
+                output = Example.of(inputs_of(batch)).map(lambda tensor: tensor.to(device)).call(self.core)
+                logits = getattr(output, "logits", output)
+                if last and last[2] is logits and last[1].ndim == 2 and _has_classes(batch, logits):
+                    labelled.append((last[1], batch[1].to(device)))
         if not sums:
             raise RequestError("the subspaces come from data: pass end_task some batches of the task")
         for name, projector in self.projectors.items():
@@ -169,7 +203,22 @@ class ProjectedSparseGrow(SparseGrow):
             elif projector.stepped:
                 # Its layer is never called, as in MultiheadAttention, so only its entries can be gated.
                 projector.freeze(Gate.trained(projector) | projector.preserved)
+        if last and not self.literal:
+            self._solve_head(last[0], labelled if len(labelled) == len(batches) else [])
         super().end_task()
+
+    def _solve_head(self, name: str, labelled: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        head = self.projectors[name]
+        # Sums that lack a task, or what a pretrained head knows, would give a head that has forgotten it.
+        if not labelled or head.preserved_count or (self.tasks and not head.sums):
+            head.sums = {}
+            return
+        features, labels = map(torch.cat, zip(*labelled, strict=True))
+        with torch.autocast(features.device.type, enabled=False):
+            head.sums = ridge.with_task(head.sums, features, labels, len(head.parameter))
+        if head.sums["has_new_classes"] and head.stepped:
+            bias = getattr(self.core.get_submodule(name.rpartition(".")[0]), "bias", None)
+            head.parameter.detach().copy_(ridge.solve(head.sums, bias))
 
     def protected(self) -> list[str]:
         return list(self.gates) if self.tasks else super().protected()
@@ -187,9 +236,19 @@ class ProjectedSparseGrow(SparseGrow):
             for axis in along(growth.step.tensors.get(name, TensorGrowth()), 0).axes:
                 rows, weight = axis.new_positions(Fill.RANDOM), projector.parameter.detach()
                 weight[rows] = projector.project(weight)[rows]
+        # A norm's shift would make them heard again.
+        norms = tracking_norms(self.core) if self.tasks and not self.literal else []
+        shifts = {id(norm.bias) for norm in norms}
+        for gate in self.gates.values():
+            if id(gate.parameter) in shifts:
+                gate.freeze(~gate.no_entries())
 
     def shortages(self) -> dict[str, Shortage]:
         """New inputs are wholly open; enough of them take the layer a little above `min_free`."""
-        wanted = self.min_free + (1 - self.min_free) / 5
-        short = {name: free for name, free in self.free().items() if free < self.min_free}
-        return {name: Shortage((1,), (wanted - free) / (1 - wanted)) for name, free in short.items()}
+        found = {}
+        for name, projector in self.projectors.items():
+            narrow = 0 if self.literal else min(_LEAST_DIRECTIONS / projector.parameter[0].numel(), 0.5)
+            if (free := projector.free_share()) < (least := max(self.min_free, narrow * bool(self.min_free))):
+                wanted = least + (1 - least) / 5
+                found[name] = Shortage((1,), (wanted - free) / (1 - wanted))
+        return found

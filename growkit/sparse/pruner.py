@@ -1,5 +1,7 @@
 """One weight under sparse training: its thresholds, their gradient, and the mask that they make."""
 
+import math
+
 import numpy as np
 import torch
 from torch import nn
@@ -11,6 +13,8 @@ from growkit.sparse.bits import bits, pack
 from growkit.sparse.gate import Gate, State, along
 
 _TABLES_AND_NORMS = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm)
+# The floor under a density: this many weights a unit, times a kernel's side, up to this share of the layer.
+_LEAST_PER_UNIT, _LEAST_SHARE = 6, 0.2
 
 
 def unit_axis(model: nn.Module, name: str, parameter: torch.Tensor) -> int | None:
@@ -144,10 +148,13 @@ class Pruner(Gate):
         for tensor in self._moving():
             tensor.mul_(is_alive)
 
-    def budget(self, density: float) -> int:
-        return max(1, round(density * self.first_size))
+    def least_budget(self) -> int:
+        """With fewer, a small layer's units have too few inputs to work with, and it throttles the rest."""
+        kernel_side = math.sqrt(math.prod(self.parameter.shape[2:]))
+        per_unit = _LEAST_PER_UNIT * kernel_side
+        return round(min(per_unit * self.parameter.shape[self.axis], _LEAST_SHARE * self.first_size))
 
-    def prune_to(self, density: float, progress: float, added_progress: float) -> None:
+    def prune_to(self, budget: int, progress: float, added_progress: float) -> None:
         """Set the thresholds that leave the share of weights due at this point of a cubic schedule."""
         magnitudes = self.latent().abs()
         bits(magnitudes).bitwise_and_(self._free_bits)
@@ -158,7 +165,7 @@ class Pruner(Gate):
             magnitudes, free = magnitudes * ~self.added, free - len(added)
         pools.append((self.threshold.detach(), magnitudes, free, progress))
         # Never more than half of what is left, so that late tasks get less but not nothing.
-        final = min(self.budget(density) / max(free, 1), 0.5 if self.preserved_count else 1)
+        final = min(budget / max(free, 1), 0.5 if self.preserved_count else 1)
         for threshold, values, size, share in pools:
             count = round(size * (final + (1 - final) * (1 - min(share, 1)) ** 3))
             threshold.copy_(cutoff(values, count) if count < size else torch.zeros(()))

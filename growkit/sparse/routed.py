@@ -13,7 +13,7 @@ from growkit.errors import RequestError
 from growkit.plan.resizing import Fill
 from growkit.sparse.gate import State, along, section
 from growkit.sparse.routed_model import FIRST_TASK, FREE, SHARED, RoutedModel, Routes
-from growkit.sparse.router import extended
+from growkit.sparse.router_fit import ROUTERS, RouterFit
 from growkit.sparse.sparsegrow import SparseGrow, check_number
 from growkit.steps import Growth
 from growkit.steps.widen import Widen
@@ -30,8 +30,10 @@ class RoutedSparseGrow(SparseGrow):
         inherit: Build each task's network on top of the earlier ones, which suits related tasks. Otherwise
             a task sees only its own weights and those of `preserve`, and the model that you train holds
             zeros where the other tasks' weights are.
-        router_rank: The directions that the router stores for each class of a task.
-        features: What the router reads: the "input", or the last features of the first task's "network".
+        router: "subspace" finds the nearest class in `features`; "networks" asks each task's own network;
+            "both" joins them; "auto" takes what does best on held-out training data.
+        router_rank: The directions that the subspace router stores for each class of a task.
+        features: What it reads: the "input", or the last features of the first task's "network".
 
     The other arguments are SparseGrow's.
     """
@@ -43,11 +45,14 @@ class RoutedSparseGrow(SparseGrow):
         alpha: float | None = None,
         *,
         inherit: bool = False,
+        router: str = "auto",
         router_rank: int = 16,
         features: str = "input",
         **options: Any,
     ) -> None:
         check_number("router_rank", router_rank, 0)
+        if not isinstance(router, str) or router not in ROUTERS:
+            raise RequestError(f"unknown router {router!r}; choose from {', '.join(ROUTERS)}")
         if features not in ("input", "network"):
             raise RequestError(f"unknown features {features!r}; choose from input, network")
         heads = [
@@ -56,7 +61,7 @@ class RoutedSparseGrow(SparseGrow):
         if features == "network" and not heads:
             raise RequestError('features="network" reads what the last Linear layer does, and there is none')
         super().__init__(model, optimizer, alpha, **{**options, "freeze_statistics": False})
-        self.router_rank = int(router_rank)
+        self.router, self.router_rank, self._fit = router, int(router_rank), RouterFit()
         owners = {name: torch.zeros_like(p.parameter, dtype=torch.int16) for name, p in self.pruners.items()}
         self.routes = Routes(inherit, owners)
         if features == "network":
@@ -83,7 +88,9 @@ class RoutedSparseGrow(SparseGrow):
             )
 
     def end_task(self, batches: Iterable[Any] | None = None) -> None:
-        """`batches` gives (inputs, labels) of the task that ends. A few thousand inputs are enough."""
+        """`batches` gives (inputs, labels) of the task that ends. A few thousand inputs are enough,
+        if every class is among them: the task's network answers with no other.
+        """
         device = next(self.core.parameters()).device
         pairs = [(x.to(device), y.to(device)) for x, y in batches or ()]
         if not pairs or any(y.ndim != 1 or y.is_floating_point() for _, y in pairs):
@@ -97,7 +104,7 @@ class RoutedSparseGrow(SparseGrow):
                 # A layer that the user keeps fixed belongs to every task.
                 self._preserve(name, pruner.parameter != 0)
         self._claim(SHARED)
-        super().end_task()
+        super().end_task(pairs)
         self._claim(FIRST_TASK + task)
         for name, tensor in named_tensors(self.core).items():
             if name not in routes.owners:
@@ -109,11 +116,9 @@ class RoutedSparseGrow(SparseGrow):
         if not routes.inherits:
             self._hide()
             self._draw_free()
-        predictor = self._predictor()
-        with torch.no_grad():
-            features = torch.cat([predictor.features(x) for x, _ in pairs])
-        labels = torch.cat([y.long() for _, y in pairs])
-        routes.router = extended(routes.router, features, labels, task, self.router_rank)
+        routes.masks_logits = not self.literal
+        blends = ROUTERS["subspace" if self.literal and self.router == "auto" else self.router]
+        self._fit.add_task(routes, self._predictor(), pairs, self.router_rank, blends)
 
     def _hide(self) -> None:
         for name, pruner in self.pruners.items():
@@ -175,6 +180,9 @@ class RoutedSparseGrow(SparseGrow):
                 routes.variants[name] = torch.stack(
                     [carry_tensor(t, change, fill) for t in routes.variants[name]]
                 )
+            for key, mask in routes.network_features.items():
+                if name == f"{key.split('/', 1)[1]}.weight":
+                    routes.network_features[key] = carry_tensor(mask[None], along(change, 1))[0]
             if name == f"{routes.feature_layer}.weight" and routes.feature_mask is not None:
                 routes.feature_mask = carry_tensor(routes.feature_mask[None], along(change, 1))[0]
         if self.hidden and not self.steps:
@@ -183,15 +191,17 @@ class RoutedSparseGrow(SparseGrow):
     def state(self) -> tuple[State, dict[str, Any]]:
         (extras, notes), (route_extras, route_notes) = super().state(), self.routes.state()
         hidden = {f"routed/weights/{name}": tensor for name, tensor in self.hidden.items()}
-        return {**extras, **route_extras, **hidden}, {**notes, **route_notes}
+        return {**extras, **route_extras, **hidden, **self._fit.state()}, {**notes, **route_notes}
 
     def check_state(self, extras: State, notes: dict[str, Any]) -> None:
+        RouterFit.from_state(extras, torch.device("cpu"))
         if Routes.from_state(extras, notes, torch.device("cpu")).owners.keys() != self.pruners.keys():
             raise ValueError("its routes are for other weights")
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
         super().load_state(extras, notes)
         device = next(self.core.parameters()).device
+        self._fit = RouterFit.from_state(extras, device)
         self.routes, self.hidden = (
             Routes.from_state(extras, notes, device),
             section(extras, "routed/weights", device),

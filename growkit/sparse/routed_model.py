@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.func import functional_call
 
 from growkit.errors import CheckpointError, first_line
+from growkit.sparse.discriminant import choose_tasks, pooled_inputs, scores
 from growkit.sparse.gate import State, section
 from growkit.sparse.router import Router
 from growkit.sparse.storage import MALFORMED, VERSION, check_version
@@ -20,6 +22,15 @@ from growkit.trace.tensors import named_tensors
 FREE, SHARED, FIRST_TASK = 0, 1, 2
 # The router sees larger images averaged down to this size.
 _ROUTER_SIDE = 32
+# The logit of a class that a task never had: finite, in float16 too, so that a loss stays a number.
+_ABSENT = -1e4
+# The fields of Routes that are tensors by name, and what each is called in a file.
+_TABLES = {
+    "owners": "owner",
+    "variants": "variant",
+    "network_features": "features",
+    "discriminants": "discriminant",
+}
 
 
 @dataclass
@@ -37,9 +48,21 @@ class Routes:
     feature_layer: str | None = None
     # Which of those inputs it reads: growth adds others.
     feature_mask: torch.Tensor | None = None
+    # Whether a task's network answers with its own classes only.
+    masks_logits: bool = False
+    # Under "TASK/LAYER", the layer's input channels that are features of that task's network.
+    network_features: State = field(default_factory=dict)
+    # For each task but the last, what scores its own and later classes from those features.
+    discriminants: State = field(default_factory=dict)
+    # The weight of the subspace router beside the discriminants.
+    blend: float = math.inf
 
     def state(self) -> tuple[State, dict[str, Any]]:
-        extras = {f"routed/variant/{name}": tensor for name, tensor in self.variants.items()}
+        extras = {
+            f"routed/{kind}/{name}": t
+            for key, kind in _TABLES.items()
+            for name, t in getattr(self, key).items()
+        }
         for name, owners in self.owners.items():
             extras[f"routed/owner/{name}"] = owners.to(torch.uint8) if owners.max() < 256 else owners
         if self.router is not None:
@@ -47,23 +70,51 @@ class Routes:
         if self.feature_mask is not None:
             extras["routed/feature_mask"] = self.feature_mask
         notes = {"version": VERSION, "inherits": self.inherits, "feature_layer": self.feature_layer}
-        return extras, {"routed": notes}
+        routing = {"masks_logits": self.masks_logits, "blend": None if math.isinf(self.blend) else self.blend}
+        return extras, {"routed": {**notes, **routing}}
 
     @staticmethod
     def from_state(extras: State, notes: dict[str, Any], device: torch.device) -> Routes:
         check_version(notes["routed"]["version"], "routed model")
         router, mask = section(extras, "routed/router", device), extras.get("routed/feature_mask")
+        tables: dict[str, Any] = {
+            key: section(extras, f"routed/{kind}", device) for key, kind in _TABLES.items()
+        }
+        tables["owners"] = {name: owners.to(torch.int16) for name, owners in tables["owners"].items()}
+        blend = notes["routed"].get("blend")
         return Routes(
             bool(notes["routed"]["inherits"]),
-            {
-                name: owners.to(torch.int16)
-                for name, owners in section(extras, "routed/owner", device).items()
-            },
-            section(extras, "routed/variant", device),
-            Router(router) if router else None,
-            notes["routed"]["feature_layer"],
-            None if mask is None else mask.to(device),
+            router=Router(router) if router else None,
+            feature_layer=notes["routed"]["feature_layer"],
+            feature_mask=None if mask is None else mask.to(device),
+            masks_logits=bool(notes["routed"].get("masks_logits")),
+            blend=math.inf if blend is None else float(blend),
+            **tables,
         )
+
+    def features_of(self, task: int) -> State:
+        pairs = (key.split("/", 1) for key in sorted(self.network_features))
+        return {
+            layer: self.network_features[f"{task}/{layer}"] for owner, layer in pairs if owner == str(task)
+        }
+
+    def check(self, network: nn.Module) -> None:
+        assert self.router is not None
+        count = int(self.router.tasks.max()) + 1
+        shapes = {name: tuple(owners.shape) for name, owners in self.owners.items()}
+        shapes.update({name: tuple(v.shape[1:]) for name, v in self.variants.items() if len(v) == count})
+        fits = shapes == {name: tuple(tensor.shape) for name, tensor in named_tensors(network).items()}
+        for task in range(0 if math.isinf(self.blend) else count - 1):
+            masks, rows = self.features_of(task), int((self.router.tasks >= task).sum())
+            fits &= self.discriminants[str(task)].shape == (
+                rows,
+                sum(int(m.sum()) for m in masks.values()) + 1,
+            )
+            for layer, mask in masks.items():
+                inputs = network.get_submodule(layer).get_parameter("weight").shape[1]
+                fits &= mask.dtype == torch.bool and mask.shape == (inputs,)
+        if not fits:
+            raise ValueError("they do not fit the network")
 
 
 class RoutedModel(nn.Module):
@@ -75,11 +126,12 @@ class RoutedModel(nn.Module):
         super().__init__()
         self.network, self.router = network.eval().requires_grad_(False), routes.router
         self.inherits, self.feature_layer = routes.inherits, routes.feature_layer
+        self.masks_logits, self.blend = routes.masks_logits, routes.blend
         # A buffer's name can't hold dots.
-        self._owned, self._varied = sorted(routes.owners), sorted(routes.variants)
-        for kind, tensors in (("owner", routes.owners), ("variant", routes.variants)):
-            for index, name in enumerate(sorted(tensors)):
-                self.register_buffer(f"{kind}{index}", tensors[name])
+        self._names = {key: sorted(getattr(routes, key)) for key in _TABLES}
+        for key, names in self._names.items():
+            for index, name in enumerate(names):
+                self.register_buffer(f"{_TABLES[key]}{index}", getattr(routes, key)[name])
         self.register_buffer("feature_mask", routes.feature_mask)
         self.eval()
 
@@ -88,9 +140,12 @@ class RoutedModel(nn.Module):
         return super().train(False)
 
     def routes(self) -> Routes:
-        owners = {name: self.get_buffer(f"owner{index}") for index, name in enumerate(self._owned)}
-        variants = {name: self.get_buffer(f"variant{index}") for index, name in enumerate(self._varied)}
-        return Routes(self.inherits, owners, variants, self.router, self.feature_layer, self.feature_mask)
+        tables: dict[str, Any] = {
+            key: {name: self.get_buffer(f"{_TABLES[key]}{index}") for index, name in enumerate(names)}
+            for key, names in self._names.items()
+        }
+        shared = ("router", "feature_layer", "feature_mask", "masks_logits", "blend")
+        return Routes(self.inherits, **tables, **{key: getattr(self, key) for key in shared})
 
     def task_logits(self, task: int, x: torch.Tensor) -> torch.Tensor:
         """The network of one task, as it was when that task ended."""
@@ -103,6 +158,22 @@ class RoutedModel(nn.Module):
             tensors[name] = self.network.get_parameter(name) * used
         output = functional_call(self.network, tensors, (x,))
         return getattr(output, "logits", output)
+
+    def masked(self, task: int, logits: torch.Tensor) -> torch.Tensor:
+        """A task's logits, without the classes that it never had."""
+        if not self.masks_logits or self.router is None or logits.ndim != 2:
+            return logits
+        outputs = torch.arange(logits.shape[1], device=logits.device)
+        is_known = torch.isin(outputs, self.router.classes[self.router.tasks == task])
+        # One output stands for two classes.
+        return logits.masked_fill(~is_known, _ABSENT) if len(outputs) > 1 else logits
+
+    def task_features(self, task: int, x: torch.Tensor, routes: Routes) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits of one task's network, and what its discriminants read."""
+        masks = routes.features_of(task)
+        with pooled_inputs(self.network, masks, len(x)) as pooled:
+            logits = self.task_logits(task, x)
+        return logits, torch.cat([pooled[layer][:, mask] for layer, mask in masks.items()], 1)
 
     def features(self, x: torch.Tensor) -> torch.Tensor:
         if self.feature_layer is None:
@@ -117,12 +188,30 @@ class RoutedModel(nn.Module):
 
     def route(self, x: torch.Tensor) -> torch.Tensor:
         """The task that the router picks for each input."""
+        return self._route(x)[0]
+
+    def _route(self, x: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """With the logits of the networks that were asked on the way."""
         assert self.router is not None
-        return self.router.tasks[self.router.nearest(self.features(x))]
+        if math.isinf(self.blend):
+            return self.router.tasks[self.router.nearest(self.features(x))], []
+        routes = self.routes()
+        passes = [self.task_features(task, x, routes) for task in range(len(routes.discriminants))]
+        by_network = [
+            scores(routes.discriminants[str(k)], features) for k, (_, features) in enumerate(passes)
+        ]
+        chosen = choose_tasks(
+            by_network, self.router.distances(self.features(x)), self.router.tasks, self.blend
+        )
+        return chosen, [logits for logits, _ in passes]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        chosen = self.route(x)
-        parts = [self.task_logits(task, x[chosen == task]) for task in chosen.unique().tolist()]
+        (chosen, known), parts = self._route(x), []
+        for task in chosen.unique().tolist():
+            rows = chosen == task
+            parts.append(
+                self.masked(task, known[task][rows] if task < len(known) else self.task_logits(task, x[rows]))
+            )
         return torch.cat(parts)[chosen.argsort(stable=True).argsort()] if parts else self.task_logits(0, x)
 
     def checkpoint_parts(self) -> tuple[nn.Module, State, dict[str, Any]]:
@@ -137,13 +226,7 @@ class RoutedModel(nn.Module):
             routes = Routes.from_state(extras, notes, device)
             if routes.router is None:
                 raise CheckpointError("this routed model has not finished a task, so it can't predict")
-            count = int(routes.router.tasks.max()) + 1
-            shapes = {name: tuple(owners.shape) for name, owners in routes.owners.items()}
-            shapes.update(
-                {name: tuple(v.shape[1:]) for name, v in routes.variants.items() if len(v) == count}
-            )
-            if shapes != {name: tuple(tensor.shape) for name, tensor in tensors.items()}:
-                raise ValueError("they do not fit the network")
+            routes.check(network)
             for name, weights in section(extras, "routed/weights", device).items():
                 tensors[name].detach().copy_(weights)
         except MALFORMED as error:

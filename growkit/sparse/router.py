@@ -1,4 +1,4 @@
-"""Pick a task for each input, from a stored mean and a few directions for each class of each task."""
+"""The subspace router: a stored mean and a few directions for each class of each task."""
 
 import torch
 from torch import nn
@@ -30,13 +30,20 @@ class Router(nn.Module):
 
     def nearest(self, features: torch.Tensor) -> torch.Tensor:
         """For each input, a row of `means`, `tasks` and `classes`."""
+        return self._offsets(features).argmin(1)
+
+    def distances(self, features: torch.Tensor) -> torch.Tensor:
+        """Squared, from each input to each row."""
+        return self._offsets(features) + features.to(self.means.dtype).square().sum(1, keepdim=True)
+
+    def _offsets(self, features: torch.Tensor) -> torch.Tensor:
         with torch.autocast(features.device.type, enabled=False):
             features = features.to(self.means.dtype)
             # The squared length of the input is the same for every row, and is left out.
             distances = torch.addmm(self.means.square().sum(1), features, self.means.T, alpha=-2)
             centres = (self.directions * self.means[self.rows]).sum(1)
             along = torch.addmm(-centres, features, self.directions.T)
-            return distances.index_add_(1, self.rows, along.square_(), alpha=-1).argmin(1)
+            return distances.index_add_(1, self.rows, along.square_(), alpha=-1)
 
 
 def extended(

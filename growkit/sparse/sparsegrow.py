@@ -18,10 +18,16 @@ from growkit.errors import RequestError
 from growkit.pipeline.analysis import core_of
 from growkit.reporting.report import Report
 from growkit.sparse import storage
-from growkit.sparse.freezing import Freezer, thaw_statistics
+from growkit.sparse.freezing import Freezer
 from growkit.sparse.gate import Gate, State
 from growkit.sparse.growth import Shortage, apply_growth, expand_full_layers, plan_growth, short_of_weights
 from growkit.sparse.pruner import Pruner, unit_axis
+from growkit.sparse.statistics import (
+    bound_gradients,
+    estimate_statistics,
+    tame_dead_channels,
+    thaw_statistics,
+)
 from growkit.sparse.thresholds import Thresholds
 from growkit.steps import Growth, Step
 from growkit.trace.example import Examples
@@ -49,11 +55,12 @@ class SparseGrow:
 
     Args:
         alpha: The weight of the penalty that raises the thresholds; 1e-4 unless `density` is given.
-        density: Instead of `alpha`, the share of each layer's weights that a task keeps.
+        density: Instead of `alpha`, the share of a layer's weights that a task keeps; more in small ones.
         ramp_steps: With `density`, the optimizer steps over which a task gets there.
         threshold_mode: "ramp" overwrites pruned weights; "learned" only masks them, and the loss moves
             the thresholds. `reading` is another name for it.
         freeze_statistics: Once anything is preserved, BatchNorm uses and keeps its running statistics.
+        literal: The paper's method as written, without the changes for small layers and BatchNorm.
         seed: For growth, and for units that are drawn again.
     """
 
@@ -61,6 +68,7 @@ class SparseGrow:
     density: float | None = _of_part("_thresholds.density")
     ramp_steps: int = _of_part("_thresholds.ramp_steps")
     threshold_mode = reading = _of_part("_thresholds.mode")
+    literal: bool = _of_part("_thresholds.uniform")
     gates: dict[str, Gate] = _of_part("_freezer.gates")
     pruners: dict[str, Pruner] = _of_part("_freezer.pruners")
     has_frozen_statistics: bool = _of_part("_freezer.has_frozen_statistics")
@@ -76,6 +84,7 @@ class SparseGrow:
         threshold_mode: str | None = None,
         reading: str = "ramp",
         freeze_statistics: bool = True,
+        literal: bool = False,
         seed: int = 0,
     ) -> None:
         if alpha is not None and density is not None:
@@ -94,7 +103,7 @@ class SparseGrow:
             raise RequestError("the optimizer holds none of this model's parameters")
         if any(parameter.is_complex() for parameter in self.core.parameters()):
             raise RequestError("complex parameters have no magnitude order to prune by")
-        self._thresholds = Thresholds(alpha, density, ramp_steps, mode)
+        self._thresholds = Thresholds(alpha, density, ramp_steps, mode, uniform=literal)
         self.freezes_statistics, self.seed = freeze_statistics, seed
         # Finished tasks, steps in this one, and the step at which the model last grew.
         self.tasks = self.steps = self.grown_at = 0
@@ -143,9 +152,14 @@ class SparseGrow:
     def end_task(self, batches: Iterable[Any] | None = None) -> None:
         """Preserve what this task trained and kept, and start the thresholds again.
 
-        `batches` is for the routed and projected variants, which take statistics from it.
+        `batches` gives inputs, or (inputs, labels), of the task. With BatchNorm, pass a thousand or so
+        inputs: its statistics are then estimated again, for the pruned weights.
         """
         self._thresholds.finish(self.pruners.values(), self.steps)
+        if self.steps and not (self.literal or self.has_frozen_statistics):
+            estimate_statistics(self.core, () if batches is None else batches)
+            if self.freezes_statistics:
+                tame_dead_channels(self.core)
         # A model that comes trained and ends its first task at once is kept as it is.
         is_pretrained = not (self.tasks or self.steps or self._freezer.protected())
         for name, gate in self.gates.items():
@@ -226,7 +240,7 @@ class SparseGrow:
         apply_growth(self, example, growth)
 
     def shortages(self) -> dict[str, Shortage]:
-        return short_of_weights(self)
+        return short_of_weights(self, self._thresholds)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         # `args` starts with the optimizer itself.
@@ -246,6 +260,8 @@ class SparseGrow:
         for gate in self.gates.values():
             if gate.parameter.grad is not None:
                 gate.stepped = True
+        if self.has_frozen_statistics and not self.literal:
+            bound_gradients(self.optimizer)
         self._thresholds.read_gradients(self.pruners.values(), self.optimizer)
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -19,14 +19,14 @@ from growkit.sparse.gate import State
 if TYPE_CHECKING:
     from growkit.sparse.sparsegrow import SparseGrow
 
-VERSION = 1
+VERSION = 2
 MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, RuntimeError)
 
 
 def check_version(found: Any, what: str) -> None:
-    if found != VERSION:
+    if found not in range(1, VERSION + 1):
         raise CheckpointError(
-            f"this {what} has version {found!r}, and this growkit reads {VERSION}; upgrade it"
+            f"this {what} has version {found!r}, and this growkit reads up to {VERSION}; upgrade it"
         )
 
 
@@ -35,6 +35,7 @@ def gate_state(sparse: SparseGrow) -> tuple[State, dict[str, Any]]:
     notes = {
         "version": VERSION,
         "kind": type(sparse).__name__,
+        "literal": sparse.literal,
         "counts": [sparse.tasks, sparse.steps, sparse.grown_at],
         "shapes": {name: list(gate.parameter.shape) for name, gate in sparse.gates.items()},
     }
@@ -51,6 +52,8 @@ def _by_parameter(extras: State) -> dict[str, State]:
 
 
 def load_gate_state(sparse: SparseGrow, extras: State, notes: dict[str, Any]) -> None:
+    # Version 1 knew no other way.
+    sparse.literal = bool(notes["sparse"].get("literal", True))
     sparse.attach()
     states = _by_parameter(extras)
     for name, gate in sparse.gates.items():

@@ -20,6 +20,13 @@ class Thresholds:
     density: float | None
     ramp_steps: int
     mode: str
+    # One density for every layer, however small.
+    uniform: bool
+
+    def budget(self, pruner: Pruner) -> int:
+        """The weights that a task may keep in this layer."""
+        assert self.density is not None
+        return max(1 if self.uniform else pruner.least_budget(), round(self.density * pruner.first_size), 1)
 
     @property
     def are_learned(self) -> bool:
@@ -50,7 +57,9 @@ class Thresholds:
     def follow_schedule(self, pruners: Collection[Pruner], steps: int, grown_at: int) -> None:
         if self.density is not None and steps % min(_PRUNE_EVERY, math.ceil(self.ramp_steps / 10)) == 0:
             for pruner in pruners:
-                pruner.prune_to(self.density, steps / self.ramp_steps, (steps - grown_at) / self.ramp_steps)
+                pruner.prune_to(
+                    self.budget(pruner), steps / self.ramp_steps, (steps - grown_at) / self.ramp_steps
+                )
 
     def finish(self, pruners: Collection[Pruner], steps: int) -> None:
         if self.density is None or not steps:
@@ -62,5 +71,5 @@ class Thresholds:
                 stacklevel=3,
             )
         for pruner in pruners:
-            pruner.prune_to(self.density, 1, float(pruner.untrained is None))
+            pruner.prune_to(self.budget(pruner), 1, float(pruner.untrained is None))
             pruner.restore()

@@ -10,7 +10,7 @@ from growkit.recipes.errors import ConfigError, RunError
 
 from growkit.store.files import atomic
 
-VERSION = 1
+VERSION = 2
 
 
 def read_text(path: Path, error: type[Exception]) -> str:
@@ -52,7 +52,9 @@ def parse_versioned(text: str, where: object) -> dict[str, Any]:
     if type(data) is not dict or type(data.get("version")) is not int or type(data.get("config")) is not dict:
         raise RunError(f"{where} was not written by growkit run")
     if data["version"] > VERSION:
-        raise RunError(f"{where} has version {data['version']}, and this growkit reads {VERSION}; upgrade it")
+        raise RunError(
+            f"{where} has version {data['version']}, and this growkit reads up to {VERSION}; upgrade it"
+        )
     return data
 
 

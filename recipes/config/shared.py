@@ -48,10 +48,12 @@ class Config(BaseModel):
     batch_size: int = setting(64, "Over all processes together.", low=2)
     optimizer: Literal["sgd", "nesterov", "adam", "adamw"] = setting("sgd", "Starts afresh with each task.")
     lr: float = setting(0.01, "The learning rate.", low=1e-12)
+    later_lr: float = setting(1.0, "The share of that rate from the second task on.", low=1e-6, high=1000)
     momentum: float = setting(0.9, "For sgd and nesterov.", high=0.9999)
     weight_decay: float = setting(0.0, "The optimizer's.")
     schedule: Literal["decay", "constant"] = setting("decay", "decay falls to 0 over a task's second half.")
     head: Literal["all", "seen", "own"] = setting("all", "The loss's classes: all, those seen, or a task's.")
+    augment: Literal["none", "crop", "crop-flip"] = setting("none", "Random shifts, and mirroring too.")
     samples: int = setting(5000, "Images for the statistics that a method takes at a task's end.", low=1)
 
     growth: Literal["none", "widen", "lateral", "depth", "auto"] = setting("none", "How the model grows.")
@@ -64,6 +66,8 @@ class Config(BaseModel):
     max_parameters: int | None = setting(None, "For auto growth (8 times the start).", low=1, high=2**62)
 
     batchnorm: Literal["eval", "batch"] = setting("eval", "Test with running statistics, or each batch's.")
+    both_batchnorms: bool = setting(True, "Score in the other of those two ways too.")
+    probe_size: int = setting(4000, "Test images for the scores within a task and around growth.", low=1)
     device: str = setting("auto", "auto, cpu, cuda, cuda:1 and so on.")
     bf16: bool = setting(False, "Train under bfloat16 autocast.")
     channels_last: bool = setting(False, "Use the channels-last memory format.")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from growkit.recipes.methods.sparsegrow import SparseGrowMethod
+from growkit.recipes.methods.sparsegrow import SparseGrowMethod, keeping_pretrained
 from growkit.recipes.training.method import Batches, Method, Setup
 
 from growkit.api.carry import carry
@@ -22,7 +22,7 @@ class PackNet(SparseGrowMethod):
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
-        return {}
+        return keeping_pretrained(config, can_grow=False)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -1,12 +1,19 @@
 """sparsegrow-routed: a sparse network for each task, and a router that picks one for each image."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from growkit.recipes.config.shared import setting
-from growkit.recipes.methods.sparsegrow import SparseGrowMethod, SparseSettings, unless_alpha
+from growkit.recipes.methods.sparsegrow import (
+    SparseGrowMethod,
+    SparseSettings,
+    keeping_pretrained,
+    unless_alpha,
+)
 from growkit.recipes.training.method import Batches
 
 from growkit.sparse.routed import RoutedSparseGrow
@@ -16,25 +23,35 @@ from growkit.sparse.routed_model import RoutedModel
 class Routed(SparseGrowMethod):
     name = "sparsegrow-routed"
     growths = ("none", "widen", "auto")
-    pretrained_defaults = SparseGrowMethod.pretrained_defaults | {"lr": 3e-3, "head": "own"}
+    pretrained_defaults: ClassVar[dict[str, Any]] = {"lr": 3e-3, "head": "own"}
+    has_fixed_predictor = True
     sparse: RoutedSparseGrow
 
     class Settings(SparseSettings):
         inherit: bool = setting(False, "Routed: a task's network includes the earlier ones.")
+        router: Literal["auto", "subspace", "networks", "both"] = setting(
+            "auto", "Routed: what picks a task."
+        )
         router_rank: int = setting(24, "Routed: the directions stored for each class.")
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
         # Permutations lie so far apart that the router needs little more than their means.
         rank = {"router_rank": 2} if config.scenario.startswith("permuted") else {}
-        return {"reading": "learned", "lr": 0.1, "growth": "auto", **rank, **unless_alpha(config, 0.04)}
+        usual = {"reading": "learned", "lr": 0.1, "growth": "auto", **rank, **unless_alpha(config, 0.04)}
+        if config.model == "resnet18" and not config.literal:
+            # A convolutional network has far fewer weights to spare than the MLP.
+            usual |= {"reading": "ramp", **unless_alpha(config, round(1 / max(config.tasks or 4, 4), 4))}
+        return usual | keeping_pretrained(config, can_grow=True)
 
     def make_sparse(self) -> RoutedSparseGrow:
         config = self.config
+        self.needs_every_class = not config.literal
         return RoutedSparseGrow(
             self.model,
             self.setup.optimizer,
             inherit=config.inherit,
+            router=config.router,
             router_rank=config.router_rank,
             features="network" if config.is_pretrained else "input",
             **self.options(),
@@ -46,21 +63,29 @@ class Routed(SparseGrowMethod):
     def predictor(self) -> RoutedModel:
         return self.sparse.export()
 
+    def task_predictor(self, task: int) -> Callable[[torch.Tensor], torch.Tensor]:
+        return partial(self.predictor().task_logits, task)
+
     @torch.no_grad()
     def extra_results(self, tests: Callable[[int], Batches]) -> dict[str, Any]:
         model, routes = self.predictor(), self.sparse.routes
         assert routes.router is not None
-        right_task, right_class = [], []
+        confusion, right_class = [], []
         for task in range(self.sparse.tasks):
             batches = tests(task)
             rows = torch.cat([routes.router.nearest(model.features(x)) for x, _ in batches])
             labels = torch.cat([y for _, y in batches])
-            right_task.append((routes.router.tasks[rows] == task).double().mean().item())
+            chosen = torch.cat([model.route(x) for x, _ in batches])
+            confusion.append((chosen.bincount(minlength=self.sparse.tasks).double() / len(chosen)).tolist())
             right_class.append((routes.router.classes[rows] == labels).double().mean().item())
         router = {
-            "task_accuracy": fmean(right_task),
+            "task_accuracy": fmean(row[task] for task, row in enumerate(confusion)),
+            "confusion": confusion,
+            "kind": "subspace" if math.isinf(routes.blend) else "both" if routes.blend else "networks",
             "alone_aac": fmean(right_class),
-            "numbers": sum(tensor.numel() for tensor in routes.router.buffers()),
+            "numbers": sum(
+                tensor.numel() for tensor in (*routes.router.buffers(), *routes.discriminants.values())
+            ),
             "per_task_numbers": sum(tensor.numel() for tensor in routes.variants.values()),
         }
-        return {"router": router}
+        return {**super().extra_results(tests), "router": router}

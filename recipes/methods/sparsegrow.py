@@ -12,12 +12,15 @@ from torch import nn
 from growkit.reporting.report import Report
 from growkit.sparse.gate import State
 from growkit.sparse.sparsegrow import SparseGrow
+from growkit.sparse.statistics import tracking_norms
 
 # The density is reached after this share of a task; the rest of it tunes what is left.
 _RAMP_SHARE = 0.6
 _LARGEST_GRADIENT = 1.0
-# The share of a pretrained model's weights that the pruning methods keep.
+# The share of a pretrained model's weights that a method keeps if it can't grow room for new tasks.
 _PRESERVED = 0.7
+_OTHER_GROWTH = {"growth", "init", "channels", "grow_after", "warmup_epochs"}
+_ON_RESNET = {"lr": 0.05, "later_lr": 0.1, "reading": "learned", "freeze_statistics": False}
 
 
 class SparseSettings(Config):
@@ -25,6 +28,8 @@ class SparseSettings(Config):
     density: float | None = setting(None, "Instead of alpha: the share a task keeps.", low=1e-6, high=1)
     threshold_mode: Literal["ramp", "learned"] = setting("ramp", "What moves the thresholds.", key="reading")
     preserve: float = setting(0.0, "Sparse methods: the share of pretrained weights to keep.", high=1)
+    freeze_statistics: bool = setting(True, "Sparse methods: BatchNorm's statistics stay after task 1.")
+    literal: bool = setting(False, "Sparse methods: as the paper has it, with clipping.", missing=True)
 
     def conflicts(self) -> dict[str, Any]:
         return super().conflicts() | {
@@ -39,22 +44,37 @@ def unless_alpha(config: SparseSettings, density: float) -> dict[str, Any]:
     return {"density": share} if config.alpha is None else {}
 
 
+def keeping_pretrained(config: SparseSettings, can_grow: bool) -> dict[str, Any]:
+    """Pruning a backbone harms it. Where the method may grow, all of it is kept, and new channels learn."""
+    if not config.is_pretrained:
+        return {}
+    grows = can_grow and (config.growth == "auto" or not config.model_fields_set & _OTHER_GROWTH)
+    if grows and not config.literal:
+        return {"preserve": 1.0, "growth": "auto", "warmup_epochs": 0}
+    return {"preserve": _PRESERVED}
+
+
 class SparseGrowMethod(Method):
     name = "sparsegrow"
     Settings = SparseSettings
     growths: ClassVar[tuple[str, ...]] = (*Method.growths, "auto")
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"preserve": _PRESERVED}
     warms_up_whole = True
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
-        # All tasks together take four fifths of the weights.
-        density = round(0.8 / max(config.tasks or 5, 4), 4)
-        return {"growth": "widen", "warmup_epochs": 1, **unless_alpha(config, density)}
+        tasks, on_resnet = max(config.tasks or 5, 4), config.model == "resnet18" and not config.literal
+        # All tasks together take four fifths of the weights. Of a few on a ResNet, the first ones take more.
+        density = round((1.4 if on_resnet and tasks <= 5 else 0.8) / tasks, 4)
+        usual = {"growth": "widen", "warmup_epochs": 1, **unless_alpha(config, density)}
+        if on_resnet:
+            usual |= _ON_RESNET
+        return usual | keeping_pretrained(config, "auto" in cls.growths)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.sparse = self.make_sparse()
+        self.has_norms = bool(tracking_norms(self.model))
+        self.grows_first = bool(self.config.preserve) and not self.config.literal
         if self.config.preserve and not setup.resumes:
             self.sparse.preserve(self.config.preserve, skip=head_of(self.model))
 
@@ -64,7 +84,8 @@ class SparseGrowMethod(Method):
             "alpha": config.alpha,
             "density": config.density,
             "threshold_mode": config.threshold_mode,
-            "freeze_statistics": config.batchnorm == "eval",
+            "freeze_statistics": config.freeze_statistics and config.batchnorm == "eval",
+            "literal": config.literal,
             "seed": config.seed,
         }
 
@@ -80,14 +101,14 @@ class SparseGrowMethod(Method):
 
     def before_step(self) -> None:
         # With frozen statistics BatchNorm no longer tames a step, and a new task's first ones diverge.
-        if self.sparse.has_frozen_statistics:
+        if self.config.literal and self.sparse.has_frozen_statistics:
             nn.utils.clip_grad_norm_(self.model.parameters(), _LARGEST_GRADIENT)
 
     def after_replay(self) -> None:
         self.sparse.count_step()
 
     def end_task(self, sample: Callable[[], Batches]) -> None:
-        self.sparse.end_task()
+        self.sparse.end_task(sample() if self.has_norms else None)
 
     def grow(self, example: torch.Tensor, **options: Any) -> Report:
         return self.sparse.expand(example, **options)
@@ -103,6 +124,9 @@ class SparseGrowMethod(Method):
 
     def used_parameters(self) -> int:
         return super().used_parameters() - sum(pruner.free_count for pruner in self.sparse.pruners.values())
+
+    def extra_results(self, tests: Callable[[int], Batches]) -> dict[str, Any]:
+        return {"free": self.sparse.free()}
 
     def state(self) -> tuple[State, dict[str, Any]]:
         extras, notes = self.sparse.state()

@@ -1,6 +1,7 @@
 """The paper's figures and claims, and how a set of results judges them."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -64,7 +65,8 @@ _TOLERATED_LOSS = 0.01
 
 
 def published(experiment: str) -> Mapping[str, tuple[float, float]]:
-    return _PUBLISHED.get(_SAME_TASKS.get(experiment, experiment.removesuffix("-resnet")), {})
+    key = experiment.removesuffix("-resnet")
+    return _PUBLISHED.get(_SAME_TASKS.get(key, key), {})
 
 
 class Evidence(NamedTuple):
@@ -116,7 +118,13 @@ def _best(rows: Rows) -> Iterator[Evidence]:
         if rivals and experiment.startswith("table"):
             best = max(rivals, key=lambda label: found[label].mean("aac"))
             yield from compare(rows, experiment, "SparseGrow", best, AAC)
-    yield from compare(rows, "permuted-resnet", "SparseGrow", "SGD", AAC)
+    for pair in product(("SparseGrow", "SparseGrow, literal"), ("SGD", "SGD, slower after task 1")):
+        yield from compare(rows, "permuted-resnet", *pair, AAC)
+
+
+def _against_replay(rows: Rows) -> Iterator[Evidence]:
+    for experiment, rival in product(rows, ("ER", "DER++")):
+        yield from compare(rows, experiment, "SparseGrow-routed", rival, AAC)
 
 
 def _sparsity(rows: Rows) -> Iterator[Evidence]:
@@ -135,6 +143,7 @@ CLAIMS = {
     "SparseGrow beats the best baseline": _best,
     "Under 10% of the weights keep the accuracy, to within 0.01": _sparsity,
     "Exact growth ends higher than random growth (not in the paper)": _exact,
+    "Routing, with no stored image, beats replay of 200 (not in the paper)": _against_replay,
 }
 
 

@@ -18,6 +18,8 @@ class Experiment:
     seeds: tuple[int, ...] = (0, 1, 2)
     # For each method, the settings that are tried on the validation split. The best serves all its rows.
     trials: dict[str, list[Settings]] = field(default_factory=dict)
+    # What the page says under the table.
+    note: str = ""
 
 
 def _trials(scale: float) -> dict[str, list[Settings]]:
@@ -142,6 +144,51 @@ def _defaults() -> list[Experiment]:
     ]
 
 
+def _resnets() -> list[Experiment]:
+    """The paper's network, made narrow, with the settings that `growkit run` has unless told otherwise."""
+    quick = {"model": "resnet18", "channels_last": True, "both_batchnorms": False, "probe_size": 100}
+    narrow = {**quick, "width": 8, "batch_size": 64, "epochs": 2, "train_size": 2000, "test_size": 500}
+    ours = {"SparseGrow": {"method": "sparsegrow"}, **_OURS}
+    rivals: dict[str, Settings] = {
+        "SparseGrow, literal": {"method": "sparsegrow", "literal": True},
+        "SGD": {"method": "sgd"},
+        "SGD, slower after task 1": {"method": "sgd", "lr": 0.1, "later_lr": 0.03},
+    }
+    cifar = {**quick, "width": 20, "epochs": 2, "train_size": 2000, "test_size": 400, "bf16": True}
+    replay_trials: list[Settings] = [
+        {"lr": 0.03, "momentum": 0.0, "schedule": "constant"},
+        {"lr": 0.01, "momentum": 0.9, "schedule": "decay"},
+    ]
+    return [
+        Experiment(
+            "class-mnist-resnet",
+            "Class-incremental MNIST, narrow ResNet-18",
+            {"scenario": "class-mnist", **narrow},
+            {**ours, "ER": {"method": "er"}},
+        ),
+        Experiment(
+            "permuted-resnet",
+            "4 permuted domains, narrow ResNet-18",
+            {"scenario": "permuted-mnist", **narrow, "tasks": 4},
+            {**ours, **rivals},
+            trials={"sgd": _trials(1)["sgd"]},
+            note="Only SGD's rate is tuned here. The SparseGrow methods' defaults for this network came from "
+            "about thirty trials on held-out training images, and the slower SGD's rates from two.",
+        ),
+        Experiment(
+            "split-cifar10",
+            "Split CIFAR-10 (JPEG), ResNet-18 of width 20",
+            {"scenario": "split-cifar10", **cifar},
+            {"SparseGrow-routed": _OURS["SparseGrow-routed"], "DER++": {"method": "der++"}},
+            trials={"sparsegrow-routed": [{"lr": 0.03}, {"lr": 0.1}], "der++": replay_trials},
+            note="Both see each of 2,000 images a task twice, from scratch; a step of DER++ takes three "
+            "batches through the network. The usual protocol has 10,000 images a task and 50 epochs or more, "
+            "so these figures are far below the published ones: 0.649 for DER++ with 200 images, and 0.888 "
+            "for CLOM, which stores none.",
+        ),
+    ]
+
+
 def _cpu() -> list[Experiment]:
     small = {"batch_size": 64, "epochs": 2, "generator_width": 8, "samples": 500}
     mlp = {**small, "model": "mlp", "width": 256, "train_size": 10000, "test_size": 1000}
@@ -154,17 +201,9 @@ def _cpu() -> list[Experiment]:
         "channels_last": True,
     }
     permuted, classes, three = {"scenario": "permuted-mnist"}, {"scenario": "class-mnist"}, (0, 1, 2)
-    sparse = {
-        "SGD": {"method": "sgd"},
-        "SparseGrow": _grown("sparsegrow", 2, warmup=1),
-        "SparseGrow, trained for batch statistics": {
-            **_grown("sparsegrow", 2, warmup=1),
-            "batchnorm": "batch",
-        },
-        **_OURS,
-    }
     five = {**permuted, **mlp, "tasks": 5, "lr": 0.01, "density": 0.2}
     return [
+        *_resnets(),
         *_defaults(),
         _tuned("table1", "Table 1, MLP", {**permuted, **mlp, "tasks": 4}, _table1(), 1, three),
         _tuned("table2", "Table 2, MLP", {**permuted, **mlp, "tasks": 12}, _table2(1), 1, three),
@@ -182,16 +221,8 @@ def _cpu() -> list[Experiment]:
         _tuned(
             "table4-mnist-resnet",
             "Table 4, MNIST, narrow ResNet-18",
-            {**classes, **resnet},
-            _with_expansion(3, 1),
-            1,
-            (0,),
-        ),
-        _tuned(
-            "permuted-resnet",
-            "4 permuted domains, narrow ResNet-18",
-            {**permuted, **resnet, "tasks": 4},
-            sparse,
+            {**classes, **resnet, "literal": True},
+            {label: row for label, row in _with_expansion(3, 1).items() if label not in _OURS},
             1,
             (0,),
         ),
@@ -233,6 +264,7 @@ def _paper() -> list[Experiment]:
     base |= {"pixels": "signed", "image_size": 32, "channels_last": True}
     permuted, seeds = {**base, "scenario": "permuted-mnist"}, (5,)
     rows = _with_expansion(3, 2)
+    split = {**_OURS, "ER": {"method": "er"}, "DER++": {"method": "der++"}}
     return [
         _tuned("table1", "Table 1", {**permuted, "tasks": 4}, _table1(), 0.3, seeds),
         _tuned("table2", "Table 2", {**permuted, "tasks": 12}, _table2(2), 0.3, seeds),
@@ -245,6 +277,12 @@ def _paper() -> list[Experiment]:
             {**permuted, "tasks": 5, "lr": 0.001, "density": 0.2},
             _figure8((64, 4), 2, (1, 2, 3, 4)),
             seeds,
+        ),
+        *(
+            Experiment(
+                key, title, {"scenario": key, "model": "resnet18", "channels_last": True}, split, seeds
+            )
+            for key, title in (("split-cifar10", "Split CIFAR-10"), ("split-cifar100", "Split CIFAR-100"))
         ),
         *_table3({**base, "image_size": 64}, 2, 0.3, seeds),
     ]

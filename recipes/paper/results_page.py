@@ -91,15 +91,15 @@ def _router_note(row: Row) -> str:
     return (
         f"{markdown_text(row.label)}: {row.mean('total_params'):,.0f} parameters in all after "
         f"{row.mean(lambda run: len(run['growth'])):.0f} growths, {mean('per_task_numbers'):,.0f} numbers in "
-        f"per-task biases and {mean('numbers'):,.0f} in the router, which picks an image's own task "
-        f"{mean('task_accuracy'):.1%} of the time."
+        f"per-task biases and norms and {mean('numbers'):,.0f} in the router, which picks an image's "
+        f"own task {mean('task_accuracy'):.1%} of the time."
     )
 
 
 def _notes(experiment: Experiment, rows: list[Row]) -> Iterator[str]:
     chosen = {
         row.config["method"]: ", ".join(
-            f"{key} {row.config[key]:g}" for key in row.runs[0]["tuning"][0]["settings"]
+            f"{key} {row.config[key]}" for key in row.runs[0]["tuning"][0]["settings"]
         )
         for row in rows
         if row.runs[0].get("tuning")
@@ -107,8 +107,10 @@ def _notes(experiment: Experiment, rows: list[Row]) -> Iterator[str]:
     if chosen:
         yield "Tuning chose: " + "; ".join(f"{method} {values}" for method, values in chosen.items()) + "."
     for row in rows:
-        if "router" in row.runs[0] and not experiment.trials:
+        if "router" in row.runs[0] and not experiment.key.startswith("table"):
             yield _router_note(row)
+    if experiment.note:
+        yield experiment.note
     if missing := [label for label in experiment.rows if label not in {row.label for row in rows}]:
         yield f"No result, as not run or diverged: {'; '.join(missing)}."
 
@@ -116,10 +118,12 @@ def _notes(experiment: Experiment, rows: list[Row]) -> Iterator[str]:
 def _section(experiment: Experiment, rows: list[Row], folder: Path) -> Iterator[str]:
     protocol = dict(experiment.protocol)
     flags = [protocol.pop("scenario")]
-    flags += [
-        f"--{key.replace('_', '-')}" + f" {value}" * (value is not True) for key, value in protocol.items()
-    ]
-    kind = "tuned" if experiment.trials else "otherwise default settings"
+    for key, value in protocol.items():
+        flags.append(
+            f"--{'no-' * (value is False)}{key.replace('_', '-')}" + f" {value}" * (type(value) is not bool)
+        )
+    is_tuned = all(row["method"] in experiment.trials for row in experiment.rows.values())
+    kind = "tuned" if is_tuned else "otherwise default settings"
     yield f"## {experiment.title}\n"
     yield _paragraph(f"Experiment `{experiment.key}`: `{' '.join(flags)}`, {kind}.")
     yield _table(experiment, rows)

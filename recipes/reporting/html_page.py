@@ -4,6 +4,7 @@ from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 
+from growkit.recipes.reporting.details import details
 from growkit.recipes.reporting.plots import PLOTS, png
 from growkit.recipes.reporting.results import Section
 from growkit.recipes.reporting.tables import cells, printable
@@ -16,6 +17,7 @@ body { font: 15px system-ui, sans-serif; max-width: 1040px; margin: 2em auto; pa
 table { border-collapse: collapse; display: block; overflow-x: auto; font-variant-numeric: tabular-nums; }
 th, td { padding: .25em .6em; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap; }
 th:first-child, td:first-child { text-align: left; }
+details { margin: .4em 0; } summary { cursor: pointer; }
 figure { margin: 2em 0; } img { max-width: 100%; } figcaption, p { color: #555; }
 </style></head><body><h1>growkit report</h1>
 <p>Means over seeds, ± their standard deviation. AAC is the final average accuracy; BWT and FWT are backward
@@ -24,16 +26,21 @@ just before the first growth.</p>
 """
 
 
+def _table(lines: list[list[str]]) -> str:
+    tags = ["th", *["td"] * (len(lines) - 1)]
+    rows = (
+        "".join(f"<{t}>{escape(printable(c))}</{t}>" for c in line)
+        for t, line in zip(tags, lines, strict=True)
+    )
+    return "\n".join(["<table>", *(f"<tr>{row}</tr>" for row in rows), "</table>"])
+
+
 def html_page(sections: Sequence[Section]) -> str:
     parts = [_HEAD]
     for section in sections:
-        parts.append(f"<h2>{escape(printable(section.title))}</h2><table>")
-        for index, line in enumerate(cells(section.rows)):
-            tag = "td" if index else "th"
-            parts.append(
-                "<tr>" + "".join(f"<{tag}>{escape(printable(cell))}</{tag}>" for cell in line) + "</tr>"
-            )
-        parts.append("</table>")
+        parts += [f"<h2>{escape(printable(section.title))}</h2>", _table(cells(section.rows))]
+        for caption, table in details(section.rows):
+            parts.append(f"<details><summary>{escape(printable(caption))}</summary>{_table(table)}</details>")
         for plot, caption in PLOTS.items():
             if figure := plot(section.rows):
                 source = f"data:image/png;base64,{b64encode(png(figure)).decode()}"

@@ -5,8 +5,9 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from growkit.recipes.reporting.details import details
 from growkit.recipes.reporting.results import Result, Row, Section
 from rich.console import Console
 from rich.table import Table
@@ -41,6 +42,11 @@ def _at_growth(moment: str) -> Callable[[Result], float]:
     return lambda result: result["growth"][0][moment] - result["growth"][0]["before"]
 
 
+def _task_given(result: Result) -> Any:
+    """Permuted tasks all have the same classes, so there it would tell nothing."""
+    return None if result["config"]["scenario"].startswith("permuted") else result["task_incremental"]["aac"]
+
+
 AAC = Column("AAC", "aac", itemgetter("aac"))
 BWT = Column("BWT", "bwt", itemgetter("bwt"))
 AT_GROWTH = Column("At growth", "change_at_growth", _at_growth("after"))
@@ -55,6 +61,8 @@ _COLUMNS = (
     Column("AAC, BN eval", "aac_batchnorm_eval", lambda result: result["batchnorm"]["eval"]["aac"]),
     Column("AAC, BN batch", "aac_batchnorm_batch", lambda result: result["batchnorm"]["batch"]["aac"]),
     Column("Router alone", "router_alone_aac", lambda result: result["router"]["alone_aac"]),
+    Column("Task given", "task_incremental_aac", _task_given),
+    Column("Stored images", "stored_images", itemgetter("stored_images"), 0),
 )
 
 
@@ -69,9 +77,14 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def terminal_table(section: Section) -> str:
+def terminal_table(section: Section, with_details: bool = False) -> str:
+    tables = [(section.title, cells(section.rows)), *(details(section.rows) if with_details else ())]
+    return "\n\n".join(_plain_table(*table) for table in tables)
+
+
+def _plain_table(caption: str, content: list[list[str]]) -> str:
     """As wide as it needs to be: a number that is folded or cut is a wrong number."""
-    header, *lines = cells(section.rows)
+    header, *lines = content
     table = Table(box=None, pad_edge=False)
     for index, title in enumerate(header):
         table.add_column(title, justify="right" if index else "left")
@@ -79,7 +92,7 @@ def terminal_table(section: Section) -> str:
         table.add_row(*(Text(printable(cell)) for cell in line))
     text = io.StringIO()
     Console(file=text, width=10_000, color_system=None).print(table)
-    return "\n".join([printable(section.title), *(line.rstrip() for line in text.getvalue().splitlines())])
+    return "\n".join([printable(caption), *(line.rstrip() for line in text.getvalue().splitlines())])
 
 
 def markdown_text(text: str) -> str:
@@ -91,8 +104,13 @@ def markdown_table(table: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
 
 
-def markdown(sections: Sequence[Section]) -> str:
-    return "\n".join(f"## {markdown_text(s.title)}\n\n{markdown_table(cells(s.rows))}" for s in sections)
+def markdown(sections: Sequence[Section], with_details: bool = False) -> str:
+    parts = []
+    for section in sections:
+        parts.append(f"## {markdown_text(section.title)}\n\n{markdown_table(cells(section.rows))}")
+        for caption, table in details(section.rows) if with_details else ():
+            parts.append(f"### {markdown_text(caption)}\n\n{markdown_table(table)}")
+    return "\n".join(parts)
 
 
 def _csv_text(text: str) -> str:

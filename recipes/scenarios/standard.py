@@ -1,4 +1,4 @@
-"""MNIST, Fashion-MNIST and CIFAR-10: from the user's folder, or else downloaded by torchvision."""
+"""MNIST, Fashion-MNIST and CIFAR: from the user's folder, or else downloaded by torchvision."""
 
 import gzip
 import math
@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DataError
+from growkit.recipes.images.files import subfolders
 from growkit.recipes.scenarios.folders import read_sets
 from growkit.recipes.scenarios.tasks import ImageSet, Split
 from torchvision import datasets
@@ -66,24 +67,26 @@ def read_mnist(config: Config) -> tuple[list[ImageSet], list[str]]:
 
 def read_cifar(config: Config) -> tuple[list[ImageSet], list[str]]:
     """torchvision's copy, or image folders train/<class> and test/<class>."""
-    root = Path(config.data_dir or _download("CIFAR10"))
-    if not (root / datasets.CIFAR10.base_folder).is_dir():
-        folder = next(
-            (p for p in (root, *sorted(root.glob("[cC][iI][fF][aA][rR]*"))) if (p / "train").is_dir()), None
-        )
-        if folder is None:
+    count = 100 if config.scenario.endswith("100") else 10
+    kind, name = getattr(datasets, f"CIFAR{count}"), f"CIFAR-{count}"
+    root = Path(config.data_dir or _download(kind.__name__))
+    if not (root / kind.base_folder).is_dir():
+        places = [p for p in (root, *sorted(root.glob("[cC][iI][fF][aA][rR]*"))) if (p / "train").is_dir()]
+        # One folder may hold both sets.
+        fitting = [place for place in places if len(subfolders(place / "train")) == count]
+        if not (fitting or (places and count == 10 and len(subfolders(places[0] / "train")) < 100)):
             raise DataError(
-                f"CIFAR-10 is not in {root}: expected cifar-10-batches-py, or train and test folders of "
-                "images; unpack any archive first"
+                f"{name} is not in {root}: expected {kind.base_folder}, or train and test folders of "
+                f"{count} classes' images; unpack any archive first"
             )
-        return read_sets([folder], config.image_size or 32)
+        return read_sets((fitting or places)[:1], config.image_size or 32)
     try:
-        parts = [datasets.CIFAR10(root, train=train) for train in (True, False)]
+        parts = [kind(root, train=train) for train in (True, False)]
     except (OSError, RuntimeError) as error:
-        raise DataError(f"the CIFAR-10 files in {root} are incomplete or damaged") from error
+        raise DataError(f"the {name} files in {root} are incomplete or damaged") from error
     images = [torch.from_numpy(part.data).permute(0, 3, 1, 2).contiguous() for part in parts]
     splits = [
         Split(_resized(x, config.image_size), torch.tensor(p.targets))
         for x, p in zip(images, parts, strict=True)
     ]
-    return [ImageSet("CIFAR-10", splits[0], splits[1])], parts[0].classes
+    return [ImageSet(name, splits[0], splits[1])], parts[0].classes

@@ -89,6 +89,8 @@ def resolve(settings: Mapping[str, Any]) -> Config:
         f"{', '.join(once)} has no effect with growth {growth}; set growth to widen": (
             once and growth in ("none", "auto")
         ),
+        f"{config.scenario} has no neighbouring pixels to shift": scenario.permutes
+        and config.augment != "none",
         f"{config.scenario} takes no groups or folders": scenario.permutes
         and (config.groups or config.folders),
     }

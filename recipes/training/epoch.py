@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from growkit.recipes.scenarios.pixels import Pixels
 from growkit.recipes.scenarios.tasks import Split
+from growkit.recipes.training.augmentation import augmented
 from growkit.recipes.training.capture import CapturedStep, TrainingStep
 from growkit.recipes.training.machine import Machine
 from growkit.recipes.training.method import Method
@@ -43,17 +44,19 @@ def train_epoch(
     data: Split,
     pixels: Pixels,
     machine: Machine,
-    part: tuple[int, int] = (0, 1),
+    part: tuple[int, int, int] = (0, 0, 1),
     gates: Sequence[Gate] = (),
     on_step: Callable[[], None] = lambda: None,
 ) -> float:
-    """Returns the mean loss. `part` is (this epoch, all epochs), for the learning rate."""
+    """Returns the mean loss. `part` is (the task, this epoch, all epochs), for the learning rate."""
     config, optimizer, device = method.config, method.setup.optimizer, machine.device
     total = torch.zeros((), device=device)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=config.bf16, cache_enabled=False)
 
     def eager_step(images: torch.Tensor, labels: torch.Tensor) -> None:
-        x, y = pixels(images), labels.to(device, non_blocking=True)
+        images, y = (tensor.to(device, non_blocking=True) for tensor in (images, labels))
+        method.begin_step(images)
+        x = pixels(augmented(images, config.augment))
         optimizer.zero_grad()
         with autocast:
             loss = method.loss(network, x, y)
@@ -72,7 +75,7 @@ def train_epoch(
     order = torch.randperm(len(data))[: steps * batch].view(steps, batch)[:, machine.rank :: machine.world]
     network.train()
     for index, rows in enumerate(order.contiguous().to(data.images.device)):
-        set_rate(optimizer, config, (part[0] + index / steps) / part[1])
+        set_rate(optimizer, config, part[0], (part[1] + index / steps) / part[2])
         step(data.images.index_select(0, rows), data.labels.index_select(0, rows))
         on_step()
     optimizer.zero_grad()

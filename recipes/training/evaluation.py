@@ -30,9 +30,11 @@ def has_batchnorm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
 
 
-def sampled(split: Split, count: int) -> Split:
+def sampled(split: Split, count: int, every_class: bool = False) -> Split:
     """In a fixed random order, since a folder's images come sorted by class."""
-    return split[torch.randperm(len(split), generator=seeded("sample"))[:count].to(split.labels.device)]
+    rows = torch.randperm(len(split), generator=seeded("sample"))[:count].to(split.labels.device)
+    missing = set(split.labels.unique().tolist()) - set(split.labels[rows].tolist()) if every_class else ()
+    return split[torch.cat([rows, *((split.labels == label).nonzero()[0] for label in sorted(missing))])]
 
 
 def batches(split: Split, pixels: Pixels, size: int = 256) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -45,13 +47,21 @@ def batches(split: Split, pixels: Pixels, size: int = 256) -> Iterator[tuple[tor
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, split: Split, pixels: Pixels, statistics_batch: int | None = None) -> float:
-    """With `statistics_batch`, BatchNorm uses the statistics of test batches of that size."""
+def answers(
+    model: nn.Module, split: Split, pixels: Pixels, statistics_batch: int | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The logits and the labels. With `statistics_batch`, BatchNorm uses test batches of that size."""
     model.eval()
     if statistics_batch:
         split = sampled(split, len(split))
     # Convolutions run best on small batches, and a routed model on large ones.
     size = statistics_batch or (256 if any(isinstance(m, nn.Conv2d) for m in model.modules()) else 5000)
     with _BatchStatistics() if statistics_batch else nullcontext():
-        right = sum((logits(model, x).argmax(1) == y).sum() for x, y in batches(split, pixels, size))
-    return int(right) / len(split)
+        outputs = torch.cat([logits(model, x) for x, _ in batches(split, pixels, size)])
+    return outputs, split.labels.to(outputs.device)
+
+
+def accuracy(outputs: torch.Tensor, labels: torch.Tensor, classes: torch.Tensor | None = None) -> float:
+    """Among `classes` alone, if given."""
+    picked = outputs.argmax(1) if classes is None else classes[outputs[:, classes].argmax(1)]
+    return int((picked == labels).sum()) / len(labels)

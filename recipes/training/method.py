@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from growkit.recipes.config.shared import Config
+from growkit.recipes.scenarios.pixels import Pixels
 from growkit.recipes.scenarios.tasks import Scenario, Split
 from torch import nn
 from torch.optim import Optimizer
@@ -24,6 +25,7 @@ class Setup:
     scenario: Scenario
     model: nn.Module
     optimizer: Optimizer
+    pixels: Pixels
     # A few inputs, for their shape and device.
     example: torch.Tensor
     # The model as it was before any training or growth.
@@ -46,6 +48,12 @@ class Method:
     pretrained_defaults: ClassVar[dict[str, Any]] = {}
     # Whether a warm-up after growth trains more than the new entries.
     warms_up_whole = False
+    # Whether training leaves the predictor as it is until a task ends.
+    has_fixed_predictor = False
+    # Whether `end_task` needs a sample of every class.
+    needs_every_class = False
+    # Whether the model may have no room for the first task already.
+    grows_first = False
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -68,6 +76,9 @@ class Method:
 
     def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
         """`steps` counts the whole task or, in a warm-up, where `epoch` is None, the whole warm-up."""
+
+    def begin_step(self, images: torch.Tensor) -> None:
+        """The batch as bytes, before augmentation."""
 
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """`network` is the model, or its distributed wrapper, and must be called once."""
@@ -105,6 +116,10 @@ class Method:
     def predictor(self) -> nn.Module:
         """What answers for the finished tasks."""
         return self.model
+
+    def task_predictor(self, task: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """What gives the logits when the task is known, if that is not the predictor."""
+        return None
 
     def keep_ratio(self) -> float:
         return 1.0

@@ -22,8 +22,9 @@ def make_optimizer(config: Config, model: nn.Module) -> Optimizer:
     return kind(parameters, rate, weight_decay=config.weight_decay, fused=True, capturable=capturable)
 
 
-def set_rate(optimizer: Optimizer, config: Config, progress: float) -> None:
-    rate = config.lr * (min(1, 2 * (1 - progress)) if config.schedule == "decay" else 1)
+def set_rate(optimizer: Optimizer, config: Config, task: int, progress: float) -> None:
+    rate = config.lr * (config.later_lr if task else 1)
+    rate *= min(1, 2 * (1 - progress)) if config.schedule == "decay" else 1
     for group in optimizer.param_groups:
         group["lr"] = group["lr"].fill_(rate) if config.capture else rate
 

@@ -66,7 +66,7 @@ class RunFolder:
         if (self.checkpoint.exists() or self.result.exists()) and self.stored()[1] != fingerprint(scenario):
             raise RunError(
                 f"the data is not what the run in {self.path} began with (its tasks are now "
-                f"{some([task.name for task in scenario.tasks], 8)}). A run's tasks are fixed: to learn more, "
+                f"{some([task.name for task in scenario.tasks], 8)}). Its tasks are fixed: to learn more, "
                 f"start another with --model {self.model} once this one has finished"
             )
 

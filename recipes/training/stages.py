@@ -12,12 +12,12 @@ class Stage(NamedTuple):
     epoch: int = 0
 
 
-def stages(config: Config, tasks: int, epochs: int) -> list[Stage]:
+def stages(config: Config, tasks: int, epochs: int, grows_first: bool) -> list[Stage]:
     """With a warm-up, growth is part of the task that ends; without one, it follows that task's scores."""
     grows = 0 if config.growth in ("none", "auto") else config.grow_after or max(1, min(2, tasks - 1))
     if grows > tasks or (grows == tasks and not config.warmup_epochs):
         raise ConfigError(f"nothing would be trained after growth after task {grows} of {tasks}")
-    plan = [Stage("start")]
+    plan = [Stage("start"), *([Stage("make_room")] if grows_first and config.growth == "auto" else [])]
     for task in range(tasks):
         plan += [Stage("train", task, epoch) for epoch in range(epochs)]
         growth = (

@@ -21,12 +21,13 @@ from growkit.recipes.scenarios.start import NOTE, Start
 from growkit.recipes.scenarios.tasks import Scenario, Split
 from growkit.recipes.training.configuration import methods
 from growkit.recipes.training.epoch import batch_plan, new_entries, only_new_entries, train_epoch
-from growkit.recipes.training.evaluation import accuracy, batches, has_batchnorm, sampled
+from growkit.recipes.training.evaluation import batches, sampled
 from growkit.recipes.training.machine import Machine
 from growkit.recipes.training.method import Batches, Method, Setup
 from growkit.recipes.training.metrics import summarise
 from growkit.recipes.training.networks import build_network, takes_channels_last
 from growkit.recipes.training.optimizers import load_optimizer_state, make_optimizer, optimizer_state
+from growkit.recipes.training.scores import Scorer
 from growkit.recipes.training.stages import Stage, stages
 from torch import nn
 
@@ -39,8 +40,6 @@ from growkit.sparse.storage import MALFORMED
 
 # Told what the run is doing, and how many stages of how many are done.
 Progress = Callable[[str, float, int], None]
-# Accuracies within a task and around growth are taken on about this many test images in all.
-_PROBE_IMAGES = 4000
 _AUTO_BUDGET = 8
 
 
@@ -56,9 +55,6 @@ class Trainer:
         self.pixels = Pixels(config.pixels, scenario.start, machine.device, channels_last)
         self.example, self.model = self.pixels(images), self._placed(model)
         self.budget = config.max_parameters or _AUTO_BUDGET * self._size()
-        self.modes = (
-            sorted(("eval", "batch"), key=config.batchnorm.__ne__) if has_batchnorm(self.model) else ["eval"]
-        )
         self.record: dict[str, Any] = {"position": 0, "seconds": 0.0, "epochs": [], "growth": []}
         self._data: tuple[int, Split] | None = None
         self._network: nn.Module | None = None
@@ -66,7 +62,8 @@ class Trainer:
             self._resume(checkpoint)
         else:
             self.method = self._make_method(resumes=False)
-        self.stages = stages(config, len(scenario.tasks), self.method.epochs)
+        self.stages = stages(config, len(scenario.tasks), self.method.epochs, self.method.grows_first)
+        self.scorer = Scorer(self.method)
 
     def _placed(self, model: nn.Module) -> nn.Module:
         for tensor in (*model.parameters(), *model.buffers()):
@@ -83,14 +80,23 @@ class Trainer:
         torch.manual_seed(config.seed)
         self.optimizer = make_optimizer(config, self.model)
         setup = Setup(
-            config, self.scenario, self.model, self.optimizer, self.example, self._fresh_model, resumes
+            config,
+            self.scenario,
+            self.model,
+            self.optimizer,
+            self.pixels,
+            self.example,
+            self._fresh_model,
+            resumes,
         )
         return methods()[config.method](setup)
 
     def _resume(self, checkpoint: Path) -> None:
         extras, notes = load_into(self.model, checkpoint)
-        if notes.get("run_version") != VERSION:
-            raise RunError(f"{checkpoint} is not a run's checkpoint of version {VERSION}; upgrade growkit")
+        if notes.get("run_version") not in range(1, VERSION + 1):
+            raise RunError(
+                f"{checkpoint} is not a run's checkpoint of version {VERSION} or less; upgrade growkit"
+            )
         self._placed(self.model)
         self.method = self._make_method(resumes=True)
         try:
@@ -144,27 +150,16 @@ class Trainer:
         return self._data[1]
 
     def _sample(self, task: int, count: int) -> Batches:
-        return list(batches(sampled(self._training_data(task), count), self.pixels))
-
-    def _score(self, model: nn.Module, split: Split, mode: str) -> float:
-        return accuracy(model, split, self.pixels, self.config.batch_size if mode == "batch" else None)
-
-    def _row(self, model: nn.Module, mode: str) -> list[float]:
-        return [self._score(model, task.test, mode) for task in self.scenario.tasks]
+        return list(
+            batches(sampled(self._training_data(task), count, self.method.needs_every_class), self.pixels)
+        )
 
     def _probe(self, task: int) -> list[float]:
-        """The accuracy on each task so far. Until a task ends, it is the model in training that knows it."""
-        finished = len(self.record["accuracy"]["eval"])
-        models = [self.method.predictor()] * finished if finished else []
-        count = max(100, _PROBE_IMAGES // (task + 1))
-        return [
-            self._score(model, sampled(seen.test, count), self.modes[0])
-            for model, seen in zip([*models, self.model], self.scenario.tasks[: task + 1], strict=False)
-        ]
+        return self.scorer.probe(task, len(self.record["accuracy"][self.scorer.modes[0]]))
 
     def _start(self, stage: Stage) -> None:
-        self.record["untrained"] = {mode: self._row(self.model, mode) for mode in self.modes}
-        self.record["accuracy"] = {mode: [] for mode in self.modes}
+        self.record["untrained"] = self.scorer.rows(self.model)
+        self.record["accuracy"] = {mode: [] for mode in self.scorer.modes}
 
     def _train(self, stage: Stage) -> None:
         is_warmup, data = stage.kind == "warm_up", self._training_data(stage.task)
@@ -188,7 +183,7 @@ class Trainer:
                 data,
                 self.pixels,
                 self.machine,
-                (stage.epoch, epochs),
+                (stage.task, stage.epoch, epochs),
                 gates,
                 lambda: self._report(next(done) / steps),
             )
@@ -212,11 +207,14 @@ class Trainer:
 
     def _finish(self, stage: Stage) -> None:
         self.method.end_task(partial(self._sample, stage.task, self.config.samples))
-        predictor = self.method.predictor()
-        for mode in self.modes:
-            self.record["accuracy"][mode].append(self._row(predictor, mode))
+        for mode, row in self.scorer.rows(self.method.predictor()).items():
+            self.record["accuracy"][mode].append(row)
         if self.record["growth"] and self.record["growth"][-1]["task"] == stage.task:
             self._note_first_layer("after_next_task")
+
+    def _make_room(self, stage: Stage) -> None:
+        self.method.grow_as_needed(self._sample(0, 32)[0][0], self.budget)
+        self._placed(self.model)
 
     def _grow(self, stage: Stage) -> None:
         config, size = self.config, self._size()
@@ -265,12 +263,13 @@ class Trainer:
             for mode, matrix in record["accuracy"].items()
         }
         return {
-            **by_mode[self.modes[0]],
-            "untrained": record["untrained"][self.modes[0]],
+            **by_mode[self.scorer.modes[0]],
+            "untrained": record["untrained"][self.scorer.modes[0]],
+            **self.scorer.details(),
             "params": self.method.used_parameters(),
             "total_params": self._size(),
             **self.method.extra_results(lambda task: list(batches(tasks[task].test, self.pixels))),
-            **({"batchnorm": by_mode} if len(self.modes) > 1 else {}),
+            **({"batchnorm": by_mode} if len(self.scorer.modes) > 1 else {}),
             "task_names": [task.name for task in tasks],
             "classes": self.scenario.classes,
             **{key: record[key] for key in ("epochs", "growth", "seconds")},

@@ -96,10 +96,10 @@ def test_auto_expand_waits_until_capacity_is_short_and_then_restores_it():
 
 def test_auto_expand_widens_only_the_group_of_the_full_layer():
     model = network()
-    sparse = growkit.SparseGrow(model, sgd(model), density=0.1)
+    sparse = growkit.SparseGrow(model, sgd(model), density=0.2)
     sparse.preserve(0.95, skip=["2", "4"])
     sparse.auto_expand(task(0)[0])
-    assert (model[0].out_features, model[2].out_features) == (37, 32)
+    assert (model[0].out_features, model[2].out_features) == (44, 32)
 
 
 @pytest.mark.parametrize("room", [0, 100, 300])

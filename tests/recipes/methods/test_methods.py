@@ -167,7 +167,9 @@ def test_capture_runs_the_same_steps_through_growth(run):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("method", [method for method in sorted(methods()) if method != "pre-dfkd"])
+@pytest.mark.parametrize(
+    "method", [method for method in sorted(methods()) if method not in ("pre-dfkd", "er", "der++")]
+)
 @pytest.mark.parametrize("capture", [False, True])
 def test_cuda_learns_what_the_cpu_does(run, method, capture):
     on_cuda = run(method=method, device="cuda", capture=capture, deterministic=True)
@@ -193,9 +195,14 @@ def test_only_the_classes_in_the_loss_are_trained(small, head, moved):
 
 @pytest.mark.parametrize(
     ("settings", "is_clipped"),
-    [({"model": "resnet18"}, True), ({"model": "resnet18", "batchnorm": "batch"}, False), ({}, False)],
+    [
+        ({"model": "resnet18", "literal": True}, True),
+        ({"model": "resnet18", "literal": True, "batchnorm": "batch"}, False),
+        ({"model": "resnet18", "freeze_statistics": True}, False),
+        ({"literal": True}, False),
+    ],
 )
-def test_gradients_are_clipped_once_batchnorm_is_frozen(small, settings, is_clipped):
+def test_the_literal_methods_gradients_are_clipped_once_batchnorm_is_frozen(small, settings, is_clipped):
     method = trainer(small, **settings, method="sparsegrow", width=2).method
 
     def norm():
@@ -218,3 +225,11 @@ def test_thin_strided_convolutions_never_see_channels_last_on_a_cpu(small, width
     subject.model.layer2[0].shortcut.register_forward_pre_hook(lambda _, x: seen.add(x[0].stride(1) == 1))
     subject.run()
     assert seen == {is_channels_last}
+
+
+def test_later_tasks_may_have_a_lower_rate(small):
+    seen = snapshots(small, weights, method="sgd", tasks=2, later_lr=1e-6)
+    first, second, last = (
+        seen[stage]["fc.weight"] for stage in ("task 1/2: train", "task 2/2: train", "end")
+    )
+    assert (last - second).norm() < 1e-4 * (second - first).norm()

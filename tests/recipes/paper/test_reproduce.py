@@ -18,7 +18,7 @@ def test_every_experiment_is_valid_and_tunes_all_methods_alike(size):
     for experiment in experiments(size):
         assert len({len(trials) for trials in experiment.trials.values()}) <= 1
         for row in experiment.rows.values():
-            for trial in experiment.trials[row["method"]] if experiment.trials else [{}]:
+            for trial in experiment.trials.get(row["method"], [{}]):
                 assert resolve({**experiment.protocol, **trial, **row}).method == row["method"]
 
 

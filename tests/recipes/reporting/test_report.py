@@ -45,3 +45,17 @@ def test_runs_of_other_protocols_get_tables_of_their_own(run, tmp_path):
     assert call("report", tmp_path).stdout.count("permuted-mnist") == 3
     (tmp_path / "run0" / "result.json").write_text('{"version": 1, "config": {}}')
     assert "not a whole result" in call("report", tmp_path).stderr
+
+
+def test_details_explain_a_run(run, tmp_path):
+    result = run(scenario="class-mnist", groups="0,1/2,3", tasks=2, method="sparsegrow-routed", density=0.3)
+    assert [value is None for value in result["class_accuracy"]] == [False] * 4 + [True] * 6
+    assert sum(result["class_accuracy"][:4]) / 4 == pytest.approx(result["aac"])
+    assert [sum(row) for row in result["router"]["confusion"]] == pytest.approx([1, 1])
+    assert result["free"]["hidden.0.weight"] == pytest.approx(0.4, abs=0.1)
+    files = ("--markdown", tmp_path / "a.md", "--html", tmp_path / "a.html")
+    shown = call("report", result["folder"], "--details", *files).stdout
+    for text in (shown, *(file.read_text() for file in files[1::2])):
+        assert all(part in text for part in ("After task", "by class", "router picks", "hidden.0.weight"))
+    assert "2: 2, 3 {:.3f} {:.3f}".format(*result["accuracy"][1]) in " ".join(shown.split())
+    assert "by class" not in call("report", result["folder"]).stdout

@@ -184,6 +184,7 @@ def test_a_checkpoint_learns_image_folders_grows_and_reloads(tmp_path, method):
         "data_dir": tmp_path / "images",
         "model": tmp_path / "pretrained.safetensors",
         "image_size": 16,
+        "samples": 8,
     }
     result = recipes.run(
         "folders", tmp_path / "run", method=method, tasks=2, epochs=1, growth="widen", **settings
@@ -211,3 +212,16 @@ def test_a_lone_task_folder_is_one_task_unless_its_classes_are_dealt_out(tmp_pat
     for settings in ({}, {"validate": True}):
         assert [task.name for task in scenario("folders", tmp_path, **settings).tasks] == ["day"]
     assert len(scenario("folders", tmp_path, tasks=2).tasks) == 2
+
+
+def test_split_cifar_finds_its_own_set_and_deals_the_classes_out_in_order(tmp_path):
+    for count in (10, 100):
+        for number in range(count):
+            for part in ("train", "test"):
+                paint(tmp_path / f"cifar{count}" / part / f"kind {number}", "red", 1)
+    ten, hundred = (scenario(f"split-cifar{count}", tmp_path).tasks for count in (10, 100))
+    assert [task.test.labels.tolist() for task in ten] == torch.arange(10).view(5, 2).tolist()
+    assert [task.test.labels.tolist() for task in hundred] == torch.arange(100).view(10, 10).tolist()
+    for name, folder in (("split-cifar100", "cifar10"), ("split-cifar10", "cifar100")):
+        with pytest.raises(DataError, match="is not in"):
+            scenario(name, tmp_path / folder)

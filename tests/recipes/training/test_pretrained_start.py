@@ -53,3 +53,18 @@ def test_a_new_head_learns_under_a_relu(tmp_path):
     settings = {"data_dir": photos(tmp_path / "a", "red", "blue"), "image_size": 32, "epochs": 2}
     recipes.run("folders", tmp_path / "run", model=file, method="sgd", **settings)
     assert growkit.load(tmp_path / "run/model.safetensors").classifier[1].weight.any()
+
+
+@pytest.mark.parametrize("method", ["sparsegrow", "sparsegrow-routed"])
+def test_a_pretrained_backbone_is_kept_whole_and_new_channels_learn(tmp_path, method):
+    growkit.save(
+        model := pytest.importorskip("timm").create_model("test_resnet"), file := tmp_path / "a.safetensors"
+    )
+    settings = {"data_dir": photos(tmp_path / "a", "red", "blue"), "image_size": 16, "epochs": 4}
+    recipes.run("folders", tmp_path / "run", model=file, method=method, **settings)
+    final = growkit.load(tmp_path / "run/model.safetensors")
+    final = getattr(final, "network", final)
+    for name, old in model.named_parameters():
+        if old.ndim == 4:
+            new = final.get_parameter(name)
+            assert new.numel() > old.numel() and torch.isin(old, new).all(), name

@@ -35,6 +35,8 @@ def assert_same_outcome(first, second):
         {"method": "lwf", "growth": "lateral", "optimizer": "adam", "lr": 1e-3},
         {"method": "sparsegrow", "alpha": 1e-3, "reading": "learned", "growth": "depth"},
         {"method": "sparsegrow-routed", "density": 0.4},
+        {"method": "sparsegrow-routed", "scenario": "class-mnist", "router": "both", "density": 0.4},
+        {"method": "sparsegrow-projected", "scenario": "class-mnist", "augment": "crop"},
         {"method": "sparsegrow", "model": "resnet18", "width": 2, "channels_last": True, "tasks": 2},
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),

@@ -78,7 +78,7 @@ def test_moved_data_is_found_and_other_data_is_refused(run, digits, tmp_path):
 def test_a_newer_run_format_is_refused(command, tmp_path, name):
     command()
     file = tmp_path / "run" / name
-    file.write_text(file.read_text().replace('"version": 1', '"version": 2'))
+    file.write_text(file.read_text().replace('"version": 2', '"version": 3'))
     assert "upgrade" in command("--resume").stderr
 
 

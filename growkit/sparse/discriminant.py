@@ -1,0 +1,106 @@
+"""Route by what each task's own network makes of an input, with linear discriminants on its features.
+
+A finished task's network never changes, so every later class can be described in its features too: by a
+mean, under one covariance. It then tells its own classes from all later ones, and the tasks are asked in
+turn: is it the first; if not, is it the second; and so on. No network is asked about an earlier class.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from growkit.sparse.gate import State
+
+# What the subspace router's log-distances count beside the networks: from all to nothing.
+BLENDS = (math.inf, 100.0, 30.0, 10.0, 0.0)
+# A covariance of this many features takes 4 MB.
+_MOST_FEATURES = 1024
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+@contextmanager
+def pooled_inputs(network: nn.Module, layers: Iterable[str], count: int) -> Iterator[State]:
+    """While `count` inputs pass: what each dense layer reads, averaged over positions."""
+    pooled: State = {}
+
+    def record(name: str, layer: nn.Module, args: Any) -> None:
+        if args and args[0].ndim > 1 and len(args[0]) == count:
+            x = args[0] if isinstance(layer, nn.Linear) else args[0].movedim(1, -1)
+            pooled[name] = (
+                x.float() if x.ndim == 2 else x.mean(tuple(range(1, x.ndim - 1)), dtype=torch.float32)
+            )
+
+    with ExitStack() as hooks:
+        for name in layers:
+            layer = network.get_submodule(name)
+            if isinstance(layer, nn.Linear) or (isinstance(layer, _CONVOLUTIONS) and layer.groups == 1):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(record, name)))
+        yield pooled
+
+
+def choose_features(pooled: State) -> State:
+    """For each layer, a mask of its input channels: an even sample over the whole network.
+
+    Layers that read the model's own input, or the same tensor as another, add nothing.
+    """
+    distinct: State = {}
+    for name, values in list(pooled.items())[len(pooled) > 1 :]:
+        if not any(torch.equal(values, other) for other in distinct.values()):
+            distinct[name] = values
+    widths = [values.shape[1] for values in distinct.values()]
+    mask = torch.zeros(sum(widths), dtype=torch.bool)
+    mask[torch.linspace(0, len(mask) - 1, min(len(mask), _MOST_FEATURES)).round().long()] = True
+    return {
+        name: part.to(pooled[name].device) for name, part in zip(distinct, mask.split(widths), strict=True)
+    }
+
+
+def with_classes(moments: State, features: torch.Tensor, labels: torch.Tensor) -> State:
+    """One network's `means`, within-class `scatter` and `count`, with the classes of one more task."""
+    rows = labels.unique(return_inverse=True)[1]
+    means = torch.stack([features[rows == row].mean(0) for row in range(int(rows.max()) + 1)])
+    centred = features - means[rows]
+    return {
+        "means": torch.cat([moments.get("means", means[:0]), means]),
+        "scatter": centred.T @ centred + moments.get("scatter", 0),
+        "count": torch.tensor(len(labels), device=means.device) + moments.get("count", 0),
+    }
+
+
+def discriminant(moments: State) -> torch.Tensor:
+    """A row of weights for each class, with its bias last. The fewer the samples, the more shrinkage."""
+    means, covariance = moments["means"].double(), moments["scatter"].double() / moments["count"]
+    variances = covariance.diagonal()
+    shrinkage = 0.003 + 0.05 * len(variances) / moments["count"]
+    variances.add_(shrinkage * (variances + 0.01 * variances.mean()) + 1e-12)
+    # Centred, as the scores would otherwise share a large part that float32 rounds.
+    centre = means.mean(0)
+    weights = torch.linalg.solve(covariance, (means - centre).T).T
+    return torch.cat([weights, -(weights * (means + centre)).sum(1, keepdim=True) / 2], 1).float()
+
+
+def scores(weights: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(features.device.type, enabled=False):
+        return nn.functional.linear(features.to(weights.dtype), weights[:, :-1], weights[:, -1])
+
+
+def choose_tasks(
+    by_network: Sequence[torch.Tensor], distances: torch.Tensor, tasks: torch.Tensor, blend: float
+) -> torch.Tensor:
+    """`distances` has a column for each class of each task, and network k's scores those from task k on."""
+    if math.isinf(blend):
+        return tasks[distances.argmin(1)]
+    nearness = -blend * distances.clamp(min=1e-12).log()
+    passed_on, chances = torch.zeros_like(distances[:, 0]), []
+    for task, own in enumerate(by_network):
+        columns = own.shape[1]
+        evidence = torch.stack([earlier[:, -columns:] for earlier in by_network[: task + 1]]).mean(0)
+        shares, is_own = (evidence + nearness[:, -columns:]).log_softmax(1), tasks[-columns:] == task
+        chances.append(passed_on + shares[:, is_own].logsumexp(1))
+        passed_on = passed_on + shares[:, ~is_own].logsumexp(1)
+    return torch.stack([*chances, passed_on], 1).argmax(1)

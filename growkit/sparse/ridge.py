@@ -1,0 +1,42 @@
+"""Solve the head for all tasks at once, from sums that hold no sample.
+
+Gradient descent on new classes alone can only raise them above the old ones everywhere or nowhere. Ridge
+regression on the summed moments gives the head of joint training, as far as the features stand still.
+"""
+
+import torch
+from torch import nn
+
+from growkit.apply.tensors import carry_tensor
+from growkit.plan.resizing import TensorGrowth
+from growkit.sparse.gate import State, along
+
+# The logit that is wanted of the right class; the others' is zero.
+_MARGIN = 8.0
+_RIDGE = 1e-3
+
+
+def with_task(sums: State, features: torch.Tensor, labels: torch.Tensor, classes: int) -> State:
+    """Each task counts alike. `targets` is shaped as the head's weight."""
+    features, hot = features.float(), nn.functional.one_hot(labels.long(), classes).float()
+    task = {"gram": features.T @ features, "targets": hot.T @ features, "mean": features.sum(0, keepdim=True)}
+    brings_classes = bool(sums) and bool((hot.any(0) & ~sums["targets"].any(1)).any())
+    new = {key: total / len(labels) + sums.get(key, 0) for key, total in task.items()}
+    return {**new, "has_new_classes": torch.tensor(brings_classes or bool(sums.get("has_new_classes")))}
+
+
+def solve(sums: State, bias: torch.Tensor | None) -> torch.Tensor:
+    """The weight that goes with this bias, which is preserved."""
+    gram, targets = sums["gram"].double(), _MARGIN * sums["targets"].double()
+    if bias is not None:
+        targets -= bias.detach()[:, None] * sums["mean"]
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
+    return torch.linalg.solve(gram, targets.T).T
+
+
+def carried(sums: State, growth: TensorGrowth) -> State:
+    """New features were silent on earlier tasks."""
+    columns = along(growth, 1)
+    gram = carry_tensor(carry_tensor(sums["gram"], columns).T, columns).contiguous()
+    grown = {"targets": carry_tensor(sums["targets"], growth), "mean": carry_tensor(sums["mean"], columns)}
+    return {**sums, **grown, "gram": gram}

@@ -1,0 +1,110 @@
+"""BatchNorm under SparseGrow: statistics that fit the pruned weights, and safe steps once they are frozen."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from growkit.torch_private import pre_hooks_of
+from growkit.trace.example import Example
+from growkit.trace.restore import restoring
+
+# Statistics are estimated on at most this many samples, in batches of this size.
+_SAMPLES, _BATCH = 1024, 128
+# With its momentum, a step under frozen statistics moves the weights by at most this share of their norm.
+_TRUST_RATIO = 0.03
+
+
+def _use_running_statistics(module: nn.Module, args: Any) -> None:
+    module.training = False
+
+
+def tracking_norms(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if getattr(module, "track_running_stats", False) is True]
+
+
+def freeze_statistics(model: nn.Module) -> None:
+    """From now on these layers train as they predict, whatever `model.train()` says."""
+    for module in tracking_norms(model):
+        module.register_forward_pre_hook(_use_running_statistics)
+
+
+def thaw_statistics(model: nn.Module) -> None:
+    for module in tracking_norms(model):
+        hooks = pre_hooks_of(module)
+        for key in [key for key, hook in hooks.items() if hook is _use_running_statistics]:
+            del hooks[key]
+            module.training = model.training
+
+
+def inputs_of(batch: Any) -> Any:
+    return batch[0] if isinstance(batch, tuple | list) else batch
+
+
+def _shuffled(batches: Iterable[Any]) -> Iterator[Any]:
+    """A random sample in mixed batches: those of a loader sorted by class have too little variance."""
+    generator, keys, kept = torch.Generator().manual_seed(0), torch.zeros(0), None
+    for inputs in map(inputs_of, batches):
+        if not isinstance(inputs, torch.Tensor) or (kept is not None and kept.shape[1:] != inputs.shape[1:]):
+            yield inputs
+            continue
+        keys, order = torch.cat([keys, torch.rand(len(inputs), generator=generator)]).sort()
+        keys, kept = (
+            keys[:_SAMPLES],
+            (inputs if kept is None else torch.cat([kept, inputs]))[order[:_SAMPLES]],
+        )
+    if kept is not None and len(kept) > 1:
+        yield from kept.tensor_split(-(-len(kept) // _BATCH))
+
+
+def estimate_statistics(model: nn.Module, batches: Iterable[Any]) -> None:
+    """The running ones describe the denser network of earlier steps. A fixed norm keeps its own."""
+    norms = [norm for norm in tracking_norms(model) if norm.weight is None or norm.weight.requires_grad]
+    if not norms:
+        return
+    device = norms[0].running_mean.device
+    with restoring(model):
+        for count, inputs in enumerate(_shuffled(batches), 1):
+            for norm in norms:
+                norm.training, norm.momentum = True, 1 / count
+            Example.of(inputs).map(lambda tensor: tensor.to(device)).call(model)
+        estimates = [(norm.running_mean, norm.running_var) for norm in norms]
+    for norm, (mean, variance) in zip(norms, estimates, strict=True):
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance)
+
+
+def tame_dead_channels(model: nn.Module) -> None:
+    """A channel without weights has no variance, so it would multiply those that it gets later by 1/√ε.
+
+    Its input equals its mean, so its output is the same under the layer's usual variance.
+    """
+    for norm in tracking_norms(model):
+        is_dead = norm.running_var < norm.eps / 100
+        alive = norm.running_var[~is_dead]
+        norm.running_var.masked_fill_(is_dead, float(alive.median()) if len(alive) else 1.0)
+
+
+def bound_gradients(optimizer: Optimizer) -> None:
+    """Frozen norms no longer undo a shift of a layer's output, which then grows from layer to layer.
+
+    A rate that suited the first task diverges on the second. Adam's steps are bounded as they are.
+    """
+    groups = [group for group in optimizer.param_groups if "betas" not in group]
+    reaches, weights, gradients = [], [], []
+    for group in groups:
+        trained = [p for p in group["params"] if p.grad is not None and not p.grad.is_sparse]
+        if trained:
+            own = [p.grad for p in trained]
+            reaches.append(nn.utils.get_total_norm(own) * group["lr"] / (1 - group.get("momentum", 0)))
+            weights += [p.detach() for p in trained if p.ndim > 1]
+            gradients += own
+    if weights:
+        reach, loss_scale = torch.stack(reaches).norm(), getattr(optimizer, "grad_scale", None)
+        allowed = _TRUST_RATIO * nn.utils.get_total_norm(weights) * (1 if loss_scale is None else loss_scale)
+        # Weights that are all zero, as a new head's, set no scale.
+        factor = torch.where(allowed > 0, allowed / reach, 1).clamp(max=1).reshape(())
+        for gradient in gradients:
+            gradient.mul_(factor)
