@@ -81,3 +81,36 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
 def copy_gradient_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
     for hook in gradient_hooks(old) if new.requires_grad and not gradient_hooks(new) else ():
         new.register_hook(hook)
+
+
+comm_hooks_of: Callable[[nn.Module], list[tuple[Any, Any]]] = attrgetter("_comm_hooks")
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    """Also true of the layers inside a sharded module."""
+    return "_is_fsdp_managed_module" in vars(module) or "_flat_param" in module._parameters
+
+
+def builtin_comm_hook(ddp: Any) -> Any:
+    """Only the log says which hook written in C++ a DistributedDataParallel has."""
+    kind, _, name = ddp._get_ddp_logging_data().get("comm_hook", "").partition(".")
+    return getattr(torch.distributed.BuiltinCommHookType, name) if kind == "BuiltinCommHookType" else None
+
+
+def rebuild_reducer(ddp: Any, hooks: list[tuple[Any, Any]], builtin: Any) -> None:
+    ddp._remove_autograd_hooks()
+    del ddp.reducer
+    ddp._comm_hooks, ddp._has_rebuilt_buckets, ddp._static_graph_delay_allreduce_enqueued = [], False, False
+    ddp._module_parameters = [
+        p for n, p in ddp.module.named_parameters() if n not in ddp.parameters_to_ignore
+    ]
+    parameters, are_sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    ddp._ddp_init_helper(parameters, are_sparse, names, ddp.static_graph)
+    if ddp.static_graph:
+        ddp.reducer._set_static_graph()
+        ddp.logger._set_static_graph()
+    for hook, state in hooks:
+        ddp.register_comm_hook(state, hook)
+    if builtin is not None:
+        ddp._register_builtin_comm_hook(builtin)

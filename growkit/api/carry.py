@@ -1,25 +1,39 @@
 """`carry`: other tensors through the same growth."""
 
+import re
 from collections.abc import Mapping
+from typing import Any, overload
 
 import torch
 from torch import nn
 
+from growkit.apply.averages import grow_average
+from growkit.apply.tensors import old_part
 from growkit.errors import RequestError
+from growkit.integrations.wrappers import unwrap
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.history import history_of
+from growkit.pipeline.growth import Model
+from growkit.pipeline.history import History, history_of
 from growkit.plan.resizing import TensorGrowth
+from growkit.steps import Step
+from growkit.store.metadata import Tensors
 from growkit.trace.tensors import first_names, named_tensors
 
+# What AveragedModel, timm's averages, DistributedDataParallel and torch.compile put before a name.
+_PREFIX = re.compile(r"(module|ema|_orig_mod)\.")
 
-def carry(
-    model: nn.Module, tensors: Mapping[str, torch.Tensor], fill: float | str = 0
-) -> dict[str, torch.Tensor]:
+
+@overload
+def carry(model: nn.Module, tensors: Model, fill: float | str = 0) -> Model: ...
+@overload
+def carry(model: nn.Module, tensors: Mapping[str, torch.Tensor], fill: float | str = 0) -> Tensors: ...
+def carry(model: nn.Module, tensors: Any, fill: float | str = 0) -> Any:
     """Take tensors shaped like the parameters (an EMA copy, a Fisher diagonal) through the last growth.
 
     Args:
         model: The grown model.
-        tensors: By parameter or buffer name, in the shapes from before the growth.
+        tensors: By parameter or buffer name, in the shapes from before the growth. Or an averaged copy of the
+            model, such as an AveragedModel, which is then grown in place and returned.
         fill: A number for the new entries, or "weights" for the grown model's own values, as an EMA needs.
 
     Layers that lateral or in-depth growth added get an entry too.
@@ -30,23 +44,64 @@ def carry(
         raise RequestError("this model has not been grown")
     if isinstance(fill, str) and fill != "weights":
         raise RequestError(f'fill must be a number or "weights", not {fill!r}')
-    step, names, current = history.steps[-1], first_names(core), named_tensors(core)
-    carried = {}
+    if isinstance(tensors, Mapping):
+        return _carried(core, history.steps[-1], tensors, fill)
+    inner = (getattr(tensors, name, None) for name in ("module", "ema", "ema_model"))
+    copy = next(
+        (unwrap(m) for m in (tensors, *inner) if isinstance(m, nn.Module) and type(unwrap(m)) is type(core)),
+        None,
+    )
+    if copy is None:
+        raise RequestError(f"{type(tensors).__name__} is neither a dict of tensors nor a copy of the model")
+    _grow_copy(copy, core, history)
+    return tensors
+
+
+def _grow_copy(copy: nn.Module, model: nn.Module, history: History) -> None:
+    step = history.steps[-1]
+    if (history_of(copy) or History()).steps[-1:] == (step,) and first_names(copy) == first_names(model):
+        raise RequestError("this copy has been through the growth already")
+    carried = _carried(model, step, named_tensors(copy), "weights")
+    is_frozen = not any(parameter.requires_grad for parameter in copy.parameters())
+    step.install(copy, {name: carried[name] for name in step.tensors})
+    with torch.no_grad():
+        for name, parameter in step.added_parameters(copy).items():
+            parameter.copy_(carried[name]).requires_grad_(not is_frozen)
+    history.attach(copy)
+
+
+def _carried(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor], fill: float | str) -> Tensors:
+    names, current = first_names(model), named_tensors(model)
+    carried, own, prefix = {}, {}, ""
     for key, tensor in tensors.items():
-        if key not in names:
+        name = key
+        while name not in names and _PREFIX.match(name):
+            name = name.partition(".")[2]
+        if name in names:
+            own[key], prefix = names[name], key.removesuffix(name)
+        elif "." in key or tensor.ndim or len(tensors) == 1:
             raise RequestError(f"the model has no parameter or buffer named {key!r}")
-        name, weights = names[key], current[names[key]].detach()
-        growth = step.tensors.get(name, TensorGrowth())
-        sizes = {axis.axis: axis.old_size for axis in growth.axes}
-        expected = [sizes.get(axis, size) for axis, size in enumerate(weights.shape)]
-        if list(tensor.shape) != expected:
-            raise RequestError(f"{key} has shape {list(tensor.shape)}; before the growth it was {expected}")
-        if isinstance(fill, str):
-            is_old = step.carry(name, torch.ones_like(tensor, dtype=torch.bool))
-            carried[key] = torch.where(is_old, step.carry(name, growth.rescaled(tensor)), weights.to(tensor))
         else:
-            carried[key] = step.carry(name, tensor, fill)
-    for name, parameter in step.added_parameters(core).items() if tensors else ():
-        value = parameter.detach().to(next(iter(tensors.values())), copy=True)
-        carried.setdefault(name, value if isinstance(fill, str) else value.fill_(fill))
+            carried[key] = tensor  # A wrapper's counter, such as n_averaged.
+    for key, name in own.items():
+        sizes = {axis.axis: axis.old_size for axis in step.tensors.get(name, TensorGrowth()).axes}
+        expected = [sizes.get(axis, size) for axis, size in enumerate(current[name].shape)]
+        if list(tensors[key].shape) != expected:
+            raise RequestError(
+                f"{key} has shape {list(tensors[key].shape)}; before the growth it was {expected}"
+            )
+    given = {name: tensors[key].detach() for key, name in own.items()}
+    for key, name in own.items():
+        if not isinstance(fill, str):
+            carried[key] = step.carry(name, tensors[key], fill)
+        elif name not in step.tensors:
+            carried[key] = given[name].clone()
+        else:
+            if (scale := step.tensors[name].scaled_by) and scale not in given:
+                given[scale] = old_part(current[scale].detach(), step.tensors[scale])
+            carried[key] = grow_average(name, given, current[name], step)
+    for name, parameter in step.added_parameters(model).items() if own else ():
+        like = next((tensor for tensor in given.values() if tensor.is_floating_point()), parameter)
+        value = parameter.detach().to(like, copy=True)
+        carried.setdefault(prefix + name, value if isinstance(fill, str) else value.fill_(fill))
     return carried

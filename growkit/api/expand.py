@@ -36,7 +36,7 @@ def expand(
     native: bool = True,
     strict: bool = False,
     inplace: bool = False,
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     batches: Iterable[Any] | None = None,
     loss: Callable[[nn.Module, Any], torch.Tensor] | None = None,
 ) -> Model:
@@ -57,7 +57,7 @@ def expand(
         native: Grow a transformers model only in ways that its config can state.
         strict: Raise if a group fails verification, instead of holding it with a warning.
         inplace: Change the model itself. Grown parameters are new objects either way.
-        optimizer: Is switched to the grown model's parameters, with its state.
+        optimizer: Is switched to the grown model's parameters, with its state. It may be a list of several.
         batches: For gradmax; the first eight are used.
         loss: For gradmax: `loss(model, batch)`. By default a batch is (inputs, labels), with cross-entropy.
 

@@ -1,122 +1,211 @@
-"""Carry an optimizer through growth. It stays the same object, so an attached scheduler goes on working."""
+"""Carry optimizers through growth. Each stays the same object, so an attached scheduler goes on working."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from growkit.apply.tensors import carry_tensor
+from growkit.apply.averages import grow_average
+from growkit.apply.optimizer_state import Carrier, Role, State, has_tensors, role_of
 from growkit.errors import RequestError
-from growkit.plan.resizing import Resizing, TensorGrowth
+from growkit.integrations import optimizers
+from growkit.plan.resizing import Resizing
 
-# Running averages of squared gradients, and other state that divides or sets a step.
-_SCALES = frozenset({"exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf", "step_size"})
-# For each entry, how many more steps it counts as new.
-_NEW_FOR = "growkit_new_for"
-_GUARDED_STEPS = 100
+Parameters = Mapping[str, nn.Parameter]
+Group = dict[str, Any]
 
 
-def check_optimizer(optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], step: Resizing) -> None:
-    """Refuse, before anything has changed, an optimizer that can't be carried."""
-    owned = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    if not any(id(parameter) in owned for parameter in parameters.values()):
-        raise RequestError("the optimizer has none of this model's parameters")
-    for name in parameters.keys() & step.tensors.keys():
-        shape = parameters[name].shape
-        for key, value in optimizer.state.get(parameters[name], {}).items():
-            fits = not isinstance(value, list | tuple | dict) and (
-                not isinstance(value, torch.Tensor) or value.ndim == 0 or _is_aligned(value, shape)
-            )
-            if not fits or isinstance(optimizer, torch.optim.LBFGS):
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _is_optimizer(value: Any) -> bool:
+    return hasattr(value, "param_groups") and hasattr(value, "step") and not isinstance(value, type)
+
+
+def _with_inner(given: Any) -> list[Any]:
+    """The optimizers, each after those that it wraps."""
+    found: dict[int, Any] = {}
+    seen: set[int] = set()
+
+    def visit(optimizer: Any) -> None:
+        seen.add(id(optimizer))
+        for value in vars(optimizer).values():
+            for inner in value.values() if isinstance(value, dict) else _listed(value):
+                if id(inner) not in seen and _is_optimizer(inner):
+                    visit(inner)
+        found[id(optimizer)] = optimizer
+
+    for optimizer in _listed(given):
+        visit(optimizer)
+    return list(found.values())
+
+
+def _parameters(optimizer: Any) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class _Table:
+    """An optimizer's attribute with an entry for each parameter: its `state`, or a list of slow weights."""
+
+    def __init__(self, optimizer: Any, name: str, entries: Mapping[Any, Any]) -> None:
+        self.optimizer, self.name, self.holder = optimizer, name, vars(optimizer)[name]
+        self.is_bare = not all(isinstance(entry, dict) for entry in entries.values())
+        self.states: dict[Any, State] = {p: {name: e} if self.is_bare else e for p, e in entries.items()}
+        self.role = cache(partial(role_of, states=dict(self.states)))
+        self.groups = {p: group for group in optimizer.param_groups for p in group["params"]}
+
+    def carrier(self, parameter: nn.Parameter, name: str, step: Resizing) -> Carrier:
+        group = self.groups.get(parameter, {})
+        return Carrier(self.optimizer, group, tuple(parameter.shape), step.tensors[name], self.role)
+
+    def carry(self, old: Parameters, new: Parameters, step: Resizing) -> None:
+        before = {name: self.states.pop(p) for name, p in old.items() if p in self.states}
+
+        def as_weights(name: str, key: str) -> torch.Tensor:
+            needed = (n for n in (name, step.tensors[name].scaled_by) if n)
+            averages = {n: before[n][key] if key in before.get(n, ()) else old[n] for n in needed}
+            return grow_average(name, averages, new[name], step)
+
+        for name, state in before.items():
+            if state and name in step.tensors:
+                state = self.carrier(old[name], name, step).carry(state, partial(as_weights, name))
+            self.states[new[name]] = state
+
+    def write(self) -> None:
+        for parameter in _parameters(self.optimizer) if self.is_bare else ():
+            if parameter not in self.states and parameter not in self.groups:
+                is_weights = self.role(self.name) is Role.WEIGHTS
+                self.states[parameter] = {self.name: parameter.detach() * is_weights}
+        entries = {p: state[self.name] if self.is_bare else state for p, state in self.states.items()}
+        if isinstance(self.holder, dict):
+            for key in [key for key in self.holder if isinstance(key, torch.Tensor)]:
+                del self.holder[key]
+            self.holder.update(entries)
+        elif isinstance(self.holder[0], list):
+            self.holder[:] = [[entries[p] for p in group["params"]] for group in self.optimizer.param_groups]
+        else:
+            self.holder[:] = [entries[p] for p in _parameters(self.optimizer)]
+
+
+def _entries(name: str, value: Any, parameters: list[nn.Parameter]) -> dict[Any, Any] | None:
+    """By parameter, if the value is a table."""
+    if isinstance(value, dict):
+        entries = {key: entry for key, entry in value.items() if isinstance(key, torch.Tensor)}
+        return entries if name == "state" or has_tensors(list(entries.values())) else None
+    if not isinstance(value, list):
+        return None
+    flat = [item for part in value for item in (part if isinstance(part, list) else [part])]
+    is_parallel = len(flat) == len(parameters) and all(
+        isinstance(item, torch.Tensor) and item.shape == p.shape and item is not p
+        for item, p in zip(flat, parameters, strict=True)
+    )
+    return dict(zip(parameters, flat, strict=True)) if flat and is_parallel else None
+
+
+def _tables(given: Any) -> Iterator[_Table]:
+    everyone = _with_inner(given)
+    groups = [group for optimizer in everyone for group in optimizer.param_groups]
+    seen = {id(value) for group in groups for value in (group, group["params"])}
+    for optimizer in everyone:
+        for name, value in vars(optimizer).items():
+            if id(value) in seen or value is optimizer.param_groups or name == "defaults":
+                continue
+            seen.add(id(value))
+            rest = value
+            if (entries := _entries(name, value, _parameters(optimizer))) is not None:
+                yield _Table(optimizer, name, entries)
+                rest = None
+            if isinstance(value, dict):
+                rest = [entry for key, entry in value.items() if key not in (entries or ())]
+            if has_tensors(rest):
                 raise RequestError(
-                    f"can't carry {type(optimizer).__name__}'s state {key!r}: it is not shaped like {name}"
+                    f"can't carry {type(optimizer).__name__}: growkit can't tell how its {name!r} should "
+                    "grow; make a new optimizer after the growth"
                 )
 
 
-def _is_aligned(state: torch.Tensor, shape: torch.Size) -> bool:
-    """Adafactor keeps rows and columns apart, with the other axis of size one."""
-    return state.ndim == len(shape) and all(
-        own in (1, size) for own, size in zip(state.shape, shape, strict=True)
-    )
+def check_optimizer(given: Any, parameters: Parameters, step: Resizing) -> None:
+    """Refuse, before anything has changed, what can't be carried. `given` is one optimizer, or several."""
+    for optimizer in _listed(given):
+        if not _is_optimizer(optimizer):
+            raise RequestError(
+                f"optimizer must be an optimizer or a list of them, not {type(optimizer).__name__}"
+            )
+        if set(_parameters(optimizer)).isdisjoint(parameters.values()):
+            raise RequestError(
+                f"the optimizer {type(optimizer).__name__} has none of this model's parameters"
+            )
+    for optimizer in _with_inner(given):
+        settings = [value for group in optimizer.param_groups for k, value in group.items() if k != "params"]
+        if isinstance(optimizer, torch.optim.LBFGS) or has_tensors(settings):
+            raise RequestError(
+                f"can't carry {type(optimizer).__name__}: its state spans several parameters; "
+                "make a new optimizer after the growth"
+            )
+    for table in _tables(given):
+        for name in step.tensors:
+            state = table.states.get(parameters.get(name))
+            if state and (key := table.carrier(parameters[name], name, step).unknown(state)):
+                raise RequestError(
+                    f"can't carry {type(table.optimizer).__name__}'s state {key!r}: growkit can't tell how "
+                    f"it should grow with {name}; make a new optimizer after the growth"
+                )
 
 
 def carry_optimizer(
-    optimizer: Optimizer, old: Mapping[str, nn.Parameter], new: Mapping[str, nn.Parameter], step: Resizing
+    given: Any, old: Parameters, new: Parameters, step: Resizing, model: nn.Module | None = None
 ) -> None:
-    names = {id(parameter): name for name, parameter in old.items()}
-    for group in optimizer.param_groups:
-        for index, parameter in enumerate(list(group["params"])):
-            if (name := names.get(id(parameter))) is None:
-                continue
-            group["params"][index] = new[name]
-            state = optimizer.state.pop(parameter, None)
-            growth = step.tensors.get(name)
-            if state:
-                optimizer.state[new[name]] = _carry_state(state, parameter, growth) if growth else state
-    for name in [name for name in new if name not in old]:
-        _adopt(optimizer, name, new)
-    guard_new_entries(optimizer)
+    """`model` is the grown one, and is needed if the step has added layers."""
+    everyone, tables = _with_inner(given), list(_tables(given))
+    for table in tables:
+        table.carry(old, new, step)
+    successors = {parameter: new[name] for name, parameter in old.items()}
+    for group in (group for optimizer in everyone for group in optimizer.param_groups):
+        group["params"][:] = [successors.get(parameter, parameter) for parameter in group["params"]]
+    names = {new[name]: name for name in old}
+    homes = [(o, g, p, names[p]) for o in everyone for g in o.param_groups for p in g["params"] if p in names]
+    adopted = [(_adopt(homes, name, new[name], model), new[name]) for name in new if name not in old]
+    for table in tables:
+        table.write()
+    for home, parameter in adopted:
+        if home and (state := optimizers.first_state(*home, parameter)):
+            home[0].state[parameter] = state
+    for optimizer in everyone:
+        optimizers.refresh(optimizer)
 
 
-def _carry_state(state: dict[str, Any], parameter: torch.Tensor, growth: TensorGrowth) -> dict[str, Any]:
-    if "exp_avg_sq" in state and "exp_avg" in state:
-        state = {_NEW_FOR: torch.zeros_like(parameter), **state}
-    carried = dict(state)
-    for key, value in state.items():
-        if isinstance(value, torch.Tensor) and value.ndim:
-            axes = tuple(axis for axis in growth.axes if value.shape[axis.axis] == axis.old_size)
-            is_scale = key in _SCALES or key.endswith("_var")
-            fill = _GUARDED_STEPS if key == _NEW_FOR else value.mean().item() if is_scale else 0
-            carried[key] = carry_tensor(value, TensorGrowth(axes), fill)
-    return carried
-
-
-def _adopt(optimizer: Optimizer, name: str, parameters: Mapping[str, nn.Parameter]) -> None:
-    """A new layer trains with the settings of the layer that it extends."""
+def _adopt(
+    homes: list[tuple[Any, Group, nn.Parameter, str]],
+    name: str,
+    parameter: nn.Parameter,
+    model: nn.Module | None,
+) -> tuple[Any, Group] | None:
+    """A new parameter trains with the settings of the nearest old one of its kind."""
     parts = name.split(".")
-    for end in range(len(parts) - 2, -1, -1):
-        for kind in (parts[-1], "weight"):
-            model = parameters.get(".".join([*parts[:end], kind]))
-            for group in optimizer.param_groups:
-                if any(parameter is model for parameter in group["params"]):
-                    group["params"].append(parameters[name])
-                    group.get("param_names", []).append(name)
-                    return
-    optimizer.param_groups[0]["params"].append(parameters[name])
-    optimizer.param_groups[0].get("param_names", []).append(name)
+    layer = None if model is None else model.get_submodule(".".join(parts[:-1]))
 
+    def likeness(home: tuple[Any, Group, nn.Parameter, str]) -> tuple[bool, int, bool, bool]:
+        other, others = home[2], home[3].split(".")
+        shared = sum(takewhile(bool, map(str.__eq__, parts, others)))
+        return (
+            (other.ndim > 1) == (parameter.ndim > 1),
+            shared,
+            other.ndim == parameter.ndim,
+            others[-1] == parts[-1],
+        )
 
-def guard_new_entries(optimizer: Optimizer) -> None:
-    """Idempotent. Call it again on a fresh optimizer that has loaded the state of a carried one."""
-    is_needed = any(_NEW_FOR in state for state in optimizer.state.values())
-    if is_needed and not getattr(optimizer, "_growkit_guarded", False):
-        optimizer.register_step_pre_hook(_limit_new_steps)
-        vars(optimizer)["_growkit_guarded"] = True
-
-
-@torch.no_grad()
-def _limit_new_steps(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Raise the second moment of new entries just enough that the coming step is at most the learning rate.
-
-    Adam corrects its bias per tensor, not per entry. Late in training a new entry's second moment lags
-    far behind its first, and it would move by up to 6.6 times the learning rate.
-    """
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
-            if _NEW_FOR not in state or parameter.grad is None:
-                continue
-            (first, second), count = group["betas"][:2], state["step"] + 1
-            # A fused optimizer under a gradient scaler still sees the scaled gradient.
-            gradient = parameter.grad / (getattr(optimizer, "grad_scale", None) or 1.0)
-            momentum = state["exp_avg"].lerp(gradient, 1 - first) / (1 - first**count)
-            needed = (momentum.square() * (1 - second**count) - (1 - second) * gradient.square()) / max(
-                second, 1e-8
-            )
-            is_new = state[_NEW_FOR] > 0
-            torch.maximum(state["exp_avg_sq"], (needed * is_new).nan_to_num(0, 0, 0), out=state["exp_avg_sq"])
-            state[_NEW_FOR].sub_(1).clamp_(min=0)
-            if count % _GUARDED_STEPS == 0 and not is_new.any():
-                del state[_NEW_FOR]
+    takers = {id(o): o for o, *_ in homes}
+    # A wrapper shares its groups with the optimizer inside it, which decides.
+    barred = {
+        id(g) for o in takers.values() if not optimizers.accepts(o, parameter, layer) for g in o.param_groups
+    }
+    if not (willing := [home for home in homes if id(home[1]) not in barred]):
+        return None
+    optimizer, group, *_ = max(willing, key=likeness)
+    group["params"].append(parameter)
+    group.get("param_names", []).append(name)
+    return optimizer, group

@@ -1,22 +1,77 @@
-"""torch.compile, DataParallel and DistributedDataParallel."""
+"""torch.compile, DataParallel, DistributedDataParallel and FSDP."""
 
-from torch import nn
+import sys
+from collections.abc import Callable
+from typing import Any
 
-from growkit.torch_private import compiled_original
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from growkit.errors import RequestError
+from growkit.torch_private import (
+    builtin_comm_hook,
+    comm_hooks_of,
+    compiled_original,
+    is_fsdp_managed,
+    rebuild_reducer,
+)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside torch.compile, DataParallel or DistributedDataParallel."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(model, nn.DataParallel | DistributedDataParallel):
         return unwrap(model.module)
     inner = compiled_original(model)
     return model if inner is None else unwrap(inner)
 
 
+def check_unsharded(modules: list[tuple[str, nn.Module]]) -> None:
+    """FSDP's weights may be gathered just now, and look like any others."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return
+    for path, module in modules:
+        if isinstance(module, fsdp.FullyShardedDataParallel | fsdp.FSDPModule) or is_fsdp_managed(module):
+            raise RequestError(
+                f"{path or 'the model'} is sharded by FSDP, which fixes the sizes of its weights; load its "
+                "full state_dict into a plain model, use that, and shard the result"
+            )
+
+
+def _distributed(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def copy_wrapped(model: nn.Module, copy: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """DistributedDataParallel can be copied only on the default group, and hooks' states often not at all."""
+    saved = [(ddp, ddp.process_group, list(comm_hooks_of(ddp))) for ddp in _distributed(model)]
+    try:
+        for ddp, _, _ in saved:
+            ddp.process_group = distributed.group.WORLD
+            comm_hooks_of(ddp).clear()
+        copied = copy(model)
+    finally:
+        for ddp, group, hooks in saved:
+            ddp.process_group = group
+            comm_hooks_of(ddp)[:] = hooks
+    for twin, (ddp, group, hooks) in zip(_distributed(copied), saved, strict=True):
+        twin.process_group = group
+        rebuild_reducer(twin, hooks, builtin_comm_hook(ddp))
+    return copied
+
+
 def refresh_wrappers(model: nn.Module) -> None:
     """DistributedDataParallel's buckets are laid out for the parameters that it first saw."""
-    for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            state = module.__getstate__()
-            del module.reducer
-            module.__setstate__(state)
+    for ddp in _distributed(model):
+        hooks = [(hook, _for_new_buckets(state)) for hook, state in comm_hooks_of(ddp)]
+        rebuild_reducer(ddp, hooks, builtin_comm_hook(ddp))
+
+
+def _for_new_buckets(state: Any) -> Any:
+    """PowerSGD keeps tensors shaped like the buckets, which settle in the first two steps."""
+    if not hasattr(state, "start_powerSGD_iter"):
+        return state
+    fresh = object.__new__(type(state))
+    for name in state.__slots__:
+        setattr(fresh, name, {} if name.endswith("_dict") else getattr(state, name))
+    fresh.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + 2)
+    return fresh

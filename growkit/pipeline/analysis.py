@@ -8,7 +8,7 @@ from torch import nn
 
 from growkit.couple.coupler import whole_module_types
 from growkit.errors import RequestError
-from growkit.integrations.wrappers import unwrap
+from growkit.integrations.wrappers import check_unsharded, unwrap
 from growkit.limits import without_collector
 from growkit.plan.planner import Planner
 from growkit.plan.request import Request
@@ -27,7 +27,8 @@ def core_of(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise RequestError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     core = unwrap(model)
-    for name, tensor in tensors_in(walk(core), parameters_of).items():
+    check_unsharded(modules := walk(core))
+    for name, tensor in tensors_in(modules, parameters_of).items():
         if isinstance(tensor, nn.UninitializedParameter) or tensor.is_meta:
             raise RequestError(f"{name} has no values yet; load the weights or run a lazy model once")
         if (type(tensor) not in (nn.Parameter, LazyTensor) and type(tensor.data) is not torch.Tensor) or not (

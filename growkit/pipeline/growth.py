@@ -1,13 +1,14 @@
 """The two halves of a growth: prove it while the model is unchanged, then put it into effect."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 
 from growkit.apply.copying import copy_with
 from growkit.apply.optimizer import carry_optimizer, check_optimizer
-from growkit.integrations.wrappers import refresh_wrappers, unwrap
+from growkit.integrations.wrappers import copy_wrapped, refresh_wrappers, unwrap
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.examples import describe_examples, make_examples
 from growkit.pipeline.history import History, describe_inputs, history_of
@@ -42,7 +43,7 @@ def commit(model: Model, growth: Growth) -> Model:
     history = history_of(core) or History(suggest_architecture(core))
     grown: Any = model
     if not request.inplace:
-        grown, tensors = copy_with(model, tensors), {}
+        grown, tensors = copy_wrapped(model, partial(copy_with, tensors=tensors)), {}
     elif not is_lazy(core):
         with restoring(core):
             step.install(core, tensors)
@@ -60,5 +61,6 @@ def commit(model: Model, growth: Growth) -> Model:
     )
     history.attach(unwrap(grown))
     if request.optimizer is not None:
-        carry_optimizer(request.optimizer, parameters, dict(unwrap(grown).named_parameters()), step)
+        core = unwrap(grown)
+        carry_optimizer(request.optimizer, parameters, dict(core.named_parameters()), step, core)
     return grown

@@ -48,7 +48,9 @@ class InputSpec:
     is_float: bool
 
     def __post_init__(self) -> None:
-        if not all(type(size) is int and size >= 0 for size in self.shape):
+        if not isinstance(self.keyword, str | None):
+            raise TypeError(f"{self.keyword!r:.60} is not a keyword")
+        if len(self.shape) > 64 or not all(type(size) is int and 0 <= size < 2**31 for size in self.shape):
             raise TypeError(f"{self.shape!r:.60} is not a shape")
 
 

@@ -45,7 +45,7 @@ class Request:
     inplace: bool = False
     # Make large tensors only while they are used, which saves memory and costs time.
     lazy: bool = False
-    optimizer: Optimizer | None = None
+    optimizer: Optimizer | Sequence[Optimizer] | None = None
     # For gradmax.
     batches: Sequence[Any] | None = None
     loss: Callable[[nn.Module, Any], torch.Tensor] | None = None
@@ -62,7 +62,8 @@ class Request:
         if self.ratio is not None:
             if not isinstance(self.ratio, Real) or not 1 < self.ratio <= MAX_AMOUNT:
                 raise RequestError(
-                    f"ratio is the new width over the old, and must be above 1; got {self.ratio!r}"
+                    f"ratio is the new width over the old, and must be above 1 and at most {MAX_AMOUNT:,}; "
+                    f"got {self.ratio!r}"
                 )
             object.__setattr__(self, "ratio", float(self.ratio))
         if self.init not in INITS:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from growkit.apply.copying import copy_with
+from growkit.apply.step_limit import watch_optimizers
 from growkit.errors import CheckpointError, some
 from growkit.integrations import hub, timm
 from growkit.pipeline.analysis import core_of
@@ -187,6 +188,8 @@ def restore(
     else:
         replay(model, steps, size)
     assign(model, fitted(model, tensors), record.buffer_dtypes)
+    if steps:
+        watch_optimizers()  # A state that was saved just after the growth may be loaded next.
     confirmed = built_as is not None or own.confirmed
     history = replace(stored if record.class_name else own, inputs=stored.inputs or own.inputs, report=None)
     replace(history, architecture=architecture, confirmed=confirmed, steps=(*own.steps, *steps)).attach(model)
