@@ -14,7 +14,9 @@ class _Strategy(click.Choice):
     def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> Any:
         """A program may have defined kinds of growth besides those in growkit's own files."""
         if value not in self.choices and "growkit.steps" in sys.modules:
-            return click.Choice(sys.modules["growkit.steps"].KINDS).convert(value, parameter, context)
+            return click.Choice(sys.modules["growkit.steps"].KINDS, case_sensitive=False).convert(
+                value, parameter, context
+            )
         return super().convert(value, parameter, context)
 
 
@@ -29,7 +31,7 @@ class _Strategy(click.Choice):
 @click.option("--inputs", type=click.IntRange(min=0), default=0, help="Input channels to add.")
 @click.option(
     "--strategy",
-    type=_Strategy(STRATEGIES),
+    type=_Strategy(STRATEGIES, case_sensitive=False),
     default="widen",
     show_default=True,
     help="lateral puts a twin beside each layer, and depth a new layer after each.",
@@ -37,7 +39,7 @@ class _Strategy(click.Choice):
 @click.option(
     "--init",
     # gradmax needs batches of data, which only the Python API takes.
-    type=click.Choice([init for init in INITS if init != "gradmax"]),
+    type=click.Choice([init for init in INITS if init != "gradmax"], case_sensitive=False),
     default="preserve",
     show_default=True,
     help="How new weights start. Only random changes the function; zero never learns.",
@@ -53,7 +55,11 @@ class _Strategy(click.Choice):
     help="Grow a transformers model only as its config can state (the default), or freely.",
 )
 @click.option("--strict", is_flag=True, help="Refuse if a group fails verification, instead of holding it.")
-@click.option("--dtype", type=click.Choice(DTYPES), help="Convert the weights first. By default they stay.")
+@click.option(
+    "--dtype",
+    type=click.Choice(DTYPES, case_sensitive=False),
+    help="Convert the weights first. By default they stay.",
+)
 @source_options
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A .safetensors file or a new folder.")
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")

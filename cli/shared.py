@@ -14,7 +14,7 @@ class _Shape(click.ParamType):
     def convert(
         self, value: Any, parameter: click.Parameter | None, context: click.Context | None
     ) -> list[int]:
-        parts = re.split(r"\s*[,x×]\s*|\s+", value.strip().strip("()[] ,"))
+        parts = re.split(r"\s*[,xX×]\s*|\s+", value.strip().strip("()[] ,"))
         if not all(re.fullmatch(r"0*[1-9]\d{0,11}", part, re.ASCII) for part in parts):
             self.fail(f"{value!r} is not a list of sizes such as 1,3,224,224", parameter, context)
         return [int(part) for part in parts]

@@ -1,8 +1,11 @@
 """Refuse at once what can't fit, and don't find out by running out of memory."""
 
 import gc
+import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -10,6 +13,7 @@ from growkit.errors import RequestError
 
 MAX_METADATA_BYTES = 50_000_000
 MAX_STEPS = 10_000
+MAX_LAYERS = 10_000
 MAX_AMOUNT = 10_000_000
 MAX_INPUT_ENTRIES = 200_000_000
 
@@ -26,8 +30,50 @@ def without_collector() -> Iterator[None]:
             gc.enable()
 
 
+def free_memory() -> int:
+    """The least of what the machine, the process's limits and its control groups leave."""
+    process, found = psutil.Process(), [psutil.virtual_memory().available]
+    if hasattr(process, "rlimit"):
+        used = process.memory_info()
+        for kind, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, getattr(used, "data", 0))):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                found.append(limit - size)
+    return max(0, min([*found, *_left_in_cgroups()]))
+
+
+def _left_in_cgroups(
+    root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+) -> Iterator[int]:
+    for line in own.read_text().splitlines() if os.access(own, os.R_OK) else ():
+        _, controllers, place = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        names = ("limit_in_bytes", "usage_in_bytes") if controllers else ("max", "current")
+        for group in (Path(place), *Path(place).parents):
+            folder = root / controllers / group.relative_to("/")
+            # A group without a limit says "max", and one outside a container is not there.
+            with suppress(OSError, ValueError):
+                limit, used = (int((folder / f"memory.{name}").read_text()) for name in names)
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                cached = (f"{'total_' * bool(controllers)}{age}_file" for age in ("active", "inactive"))
+                yield limit - used + sum(int(counts.get(key, 0)) for key in cached)
+
+
 def check_memory(needed: int) -> None:
-    if needed > (free := psutil.virtual_memory().available):
+    if needed > (free := free_memory()):
         raise RequestError(
             f"the growth would take {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free"
         )
+
+
+@contextmanager
+def refusing_if_out_of_memory() -> Iterator[None]:
+    """Estimates leave out activations, and whatever else runs on the machine."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "allocate memory|out of memory|bad_alloc", str(error)
+        ):
+            raise
+        raise RequestError(f"the memory ran out, with {free_memory() / 1e9:.1f} GB free") from error

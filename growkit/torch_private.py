@@ -114,3 +114,7 @@ def rebuild_reducer(ddp: Any, hooks: list[tuple[Any, Any]], builtin: Any) -> Non
         ddp.register_comm_hook(state, hook)
     if builtin is not None:
         ddp._register_builtin_comm_hook(builtin)
+
+
+forward_hooks_of: Registry = attrgetter("_forward_hooks")
+pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")

@@ -1,6 +1,9 @@
 """Grow a checkpoint from file to file."""
 
-from collections.abc import Sequence
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,16 +13,19 @@ from torch import nn
 
 import growkit.api.storage  # noqa: F401  (registers the readers)
 from growkit.errors import CheckpointError
-from growkit.integrations.transformers import has_config
-from growkit.limits import check_memory
+from growkit.integrations.transformers import StockLoaderWarning, has_config
+from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.growth import commit, prepare
 from growkit.plan.request import Request
 from growkit.reporting.report import Report
 from growkit.sources import saving, sharded
+from growkit.sources.companions import copy_companions
 from growkit.sources.naming import is_factory
 from growkit.sources.opening import open_source
+from growkit.sources.weights import shards_of
 from growkit.steps import Growth, kind_of
+from growkit.store.files import claimed, is_safetensors
 from growkit.store.readers import kind_in
 from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
 
@@ -31,6 +37,7 @@ class Result(NamedTuple):
     loader: str
 
 
+@refusing_if_out_of_memory()
 def expand_source(
     name: str,
     request: Request,
@@ -51,34 +58,57 @@ def expand_source(
     if source.extras:
         source.notes.append("the masks and training state beside the model are not carried over")
     output = output or _beside(name, is_folder=has_config(source.model))
-    if not dry_run:
-        _check_output(output, source.path, force)
     core = core_of(source.model)
-    if dtype:
-        source.notes += _convert(core, getattr(torch, dtype))
-    growth = prepare(core, replace(request, example=source.example, inplace=True))
-    growth.report.notes[:0] = source.notes
-    commit(core, growth)
-    if dry_run and is_lazy(core):
-        growth.confirm(core)
-    is_native = not dry_run and _write(core, growth, source.path, output)
+    with nullcontext() if dry_run else claimed(output):
+        if not dry_run:
+            _check_output(output, source.path, force)
+        if dtype:
+            source.notes += _convert(core, getattr(torch, dtype))
+        width = _output_width(core)
+        growth = prepare(core, replace(request, example=source.example, inplace=True))
+        growth.report.notes[:0] = source.notes
+        with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
+            commit(core, growth)
+        if dry_run and is_lazy(core):
+            growth.confirm(core)
+
+        def complete(folder: Path) -> None:
+            if source.has_folder:
+                shards = shards_of(source.path) if source.path.suffix.lower() == ".json" else []
+                widths = width, _output_width(core)
+                growth.report.notes += copy_companions([source.path, *shards], folder, widths)
+
+        is_native = not dry_run and _write(core, growth, source.path, output, complete, force)
+    if source.has_folder and is_safetensors(output) and has_config(core):
+        growth.report.notes.append("one file has no room for a tokenizer or the folder's other files")
     loader = f"{type(core).__name__}.from_pretrained" if is_native else "growkit.load"
     own_class = ", model=<your model at its original size>" if model and is_factory(model) else ""
     return Result(growth.report, output, f"{loader}({str(output)!r}{own_class})")
 
 
-def _write(model: nn.Module, growth: Growth, source: Path, output: Path) -> bool:
+def _output_width(model: nn.Module) -> int | None:
+    return getattr(getattr(model, "config", None), "hidden_size", None)
+
+
+def _write(
+    model: nn.Module,
+    growth: Growth,
+    source: Path,
+    output: Path,
+    complete: Callable[[Path], None],
+    force: bool,
+) -> bool:
     """Say if stock transformers loads the result."""
     if is_lazy(model):
         try:
-            sharded.write_lazily(model, source, output, growth.confirm)
+            sharded.write_lazily(model, source, output, growth.confirm, complete)
             return True
         except sharded.NeedsMemory as reason:
             growth.report.notes.append(f"the shards were read into memory, since {reason}")
         check_memory(sum(parameter.numel() * parameter.itemsize for parameter in model.parameters()))
         load_lazy(model, named_tensors(model))
         growth.confirm(model)
-    is_native = saving.write(model, output, companions=source.parent)
+    is_native = saving.write(model, output, complete, overwrite=force)
     if has_config(model) and not is_native and output.is_dir():
         growth.report.notes.append("the config can't state this model, so the folder is in growkit's format")
     return is_native
@@ -92,7 +122,9 @@ def _beside(name: str, is_folder: bool) -> Path:
         base = base.resolve() if base.name == ".." else base
     else:
         base = (
-            given.with_name(given.name.partition(".safetensors")[0]) if given.exists() else Path(given.name)
+            given.with_name(re.split(r"(?i)\.safetensors", given.name)[0])
+            if given.exists()
+            else Path(given.name)
         )
         base = base.with_suffix("") if given.exists() and base == given else base
     return base.with_name(f"{base.name}-grown{'' if is_folder else '.safetensors'}")

@@ -6,9 +6,11 @@ from pathlib import Path
 from torch import nn
 
 import growkit.sparse.routed_model  # noqa: F401  (registers its reader)
+from growkit.integrations.transformers import warn_of_stock_saving
+from growkit.pipeline.history import history_of
 from growkit.sources.opening import open_source
 from growkit.sources.saving import write
-from growkit.store.files import PathLike
+from growkit.store.files import PathLike, claimed
 from growkit.store.readers import READERS, kind_in
 
 
@@ -18,7 +20,8 @@ def save(model: nn.Module, path: PathLike) -> None:
     A path that ends in .safetensors becomes one file. Any other becomes a new folder; for a transformers
     model whose config can state its widths, that is an ordinary folder for `from_pretrained`.
     """
-    write(model, Path(path))
+    with claimed(path):
+        write(model, Path(path))
 
 
 def load(path: PathLike, model: nn.Module | str | None = None) -> nn.Module:
@@ -33,8 +36,10 @@ def load(path: PathLike, model: nn.Module | str | None = None) -> nn.Module:
         GrowkitError: The file can't be read, or does not fit the model in every key and shape.
     """
     source = open_source(path, model)
-    if source.is_partial:
-        warnings.warn(source.notes[-1], stacklevel=2)
+    for text in source.warnings:
+        warnings.warn(text, stacklevel=2)
+    if (history := history_of(source.model)) and history.steps:
+        warn_of_stock_saving(source.model)
     if kind := kind_in(source.stored_notes):
         return READERS[kind](source.model, source.extras, source.stored_notes)
     return source.model

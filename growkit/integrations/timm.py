@@ -1,5 +1,7 @@
 """timm's models, by name or from the config.json of their folders."""
 
+import json
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -12,11 +14,56 @@ def build(name: str, options: dict[str, Any]) -> nn.Module:
     timm = optional("timm")
     if ":" in name or "/" in name or not timm.is_model(name):
         raise ValueError("timm has no such model")
-    if unsafe := [
-        key for key in options if any(word in key for word in ("pretrained", "path", "dir", "file"))
-    ]:
-        raise ValueError(f"{unsafe[0]} is not an option that a file may set")
+    check_options(options)
     return timm.create_model(name, pretrained=False, **options)
+
+
+def check_options(options: dict[str, Any]) -> None:
+    """`drop_path_rate` and `pretrained_window_sizes` are numbers, and fetch nothing."""
+    for key, value in options.items():
+        is_number = all(
+            type(item) in (int, float) for item in (value if isinstance(value, list) else [value])
+        )
+        is_suspect = any(word in key for word in ("pretrained", "path", "dir", "file"))
+        if key in ("pretrained", "checkpoint_path") or (is_suspect and not is_number):
+            raise ValueError(f"{key} is not an option that a file may set")
+
+
+def options_of(model: Any) -> dict[str, Any]:
+    """The arguments that the model was made with, as far as they are known and JSON can hold them."""
+    options: dict[str, Any] = {}
+    for key, value in vars(model).get("_model_args", {}).items():
+        with suppress(TypeError, ValueError):
+            check_options(option := json.loads(json.dumps({key: value})))
+            options |= option
+    if (indices := getattr(getattr(model, "feature_info", None), "out_indices", None)) is not None:
+        return options | {"features_only": True, "out_indices": list(indices)}
+    return options | ({"num_classes": model.num_classes} if hasattr(model, "num_classes") else {})
+
+
+def adopt_config(model: Any, settings: dict[str, Any]) -> None:
+    """Give the model the preprocessing and the labels of its folder."""
+    stated = dict(settings.get("pretrained_cfg", settings))
+    stated |= {key: settings[key] for key in ("label_names", "label_descriptions") if key in settings}
+    if "labels" in stated:
+        stated["label_names"] = stated.pop("labels")
+    own = model.pretrained_cfg
+    known = {*own, "label_names", "label_descriptions", "test_input_size", "test_crop_pct", "license"}
+    known -= {"architecture", "tag", "url", "file", "hf_hub_id", "hf_hub_filename", "state_dict", "source"}
+    kept = {
+        k: tuple(v) if isinstance(v, list) and k != "label_names" else v
+        for k, v in stated.items()
+        if k in known
+    }
+    model.pretrained_cfg = model.default_cfg = own | kept
+
+
+def name_new_classes(model: Any) -> None:
+    settings = vars(model).get("pretrained_cfg")
+    names = settings.get("label_names") if isinstance(settings, dict) else None
+    if settings and isinstance(names, list) and len(names) < (count := getattr(model, "num_classes", 0)):
+        names = names + [f"LABEL_{index}" for index in range(len(names), count)]
+        model.pretrained_cfg = model.default_cfg = settings | {"label_names": names, "num_classes": count}
 
 
 def is_config(settings: dict[str, Any]) -> bool:

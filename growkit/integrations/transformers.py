@@ -1,14 +1,21 @@
 """transformers' models and configs. Nothing here runs code from a model's folder."""
 
+import copy
+import json
+import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
-from growkit.errors import CheckpointError, refusing
+from growkit.errors import Attempt, CheckpointError, refusing
+from growkit.integrations import timm
 from growkit.integrations.libraries import is_from, optional
+from growkit.limits import MAX_AMOUNT, MAX_LAYERS
 
 # Config entries that would fetch or run something.
 _UNSAFE_CONFIG = (
@@ -18,8 +25,7 @@ _UNSAFE_CONFIG = (
     "use_pretrained",
     "name_or_path",
 )
-# What a tokenizer or processor needs. Weights in other formats would be stale, and code is not passed on.
-COMPANIONS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.codes", "LICENSE*")
+_DEPTH = re.compile(r"(^|_)(layers?|blocks?|depths?)$")
 
 
 def has_config(model: nn.Module) -> bool:
@@ -57,15 +63,76 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+@contextmanager
+def offline() -> Iterator[None]:
+    """Some configs look names up on the hub as they are built, and a local file must never cause that."""
+    constants: Any = optional("huggingface_hub.constants")
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
 def class_and_config(settings: dict[str, Any], folder: Path) -> tuple[Any, Any]:
     if settings.get("quantization_config"):
         raise CheckpointError(f"{folder} holds a quantised model; grow the floating-point model")
-    auto = optional("transformers.models.auto.modeling_auto")
-    name = (settings.get("architectures") or [None])[0] or auto.MODEL_MAPPING_NAMES.get(
-        settings["model_type"]
-    )
-    kind = transformers_class(str(name or settings["model_type"]))
-    return kind, kind.config_class.from_dict(without_code(settings))
+    kind = transformers_class(_class_name(settings))
+    return kind, _config(kind, settings)
+
+
+def _class_name(settings: dict[str, Any]) -> str:
+    """transformers itself goes by `model_type`, so old folders name classes that it no longer has."""
+    auto, family = optional("transformers.models.auto.modeling_auto"), str(settings["model_type"])
+    names = settings.get("architectures") or [auto.MODEL_MAPPING_NAMES.get(family, family)]
+    name = str(names[0] if isinstance(names, list) else names)
+    if hasattr(optional("transformers"), name):
+        return name
+    tables = [table for key, table in vars(auto).items() if re.fullmatch("MODEL_.*MAPPING_NAMES", key)]
+    known = [found for table in tables if isinstance(found := table.get(family), str)]
+    task = re.search("(For[A-Z].*|LMHeadModel|Model)$", name)
+    alike = [found for found in known if found.lower() == name.lower()]
+    if task and task[0] == "LMHeadModel":
+        alike += filter(None, [auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)])
+    alike += [found for found in known if task and found.endswith(task[0])]
+    return alike[0] if alike else name
+
+
+def _config(kind: Any, settings: dict[str, Any]) -> Any:
+    with offline():
+        return kind.config_class.from_dict(_local(without_code(settings)))
+
+
+def _local(settings: dict[str, Any]) -> dict[str, Any]:
+    """Refuses a config that names something outside itself, or that would take minutes to build."""
+    settings = {key: _local(value) if isinstance(value, dict) else value for key, value in settings.items()}
+    for key, value in settings.items():
+        limit = MAX_LAYERS if _DEPTH.search(str(key)) else MAX_AMOUNT if key == "num_labels" else None
+        if limit and any(
+            type(n) in (int, float) and n > limit for n in (value if isinstance(value, list) else [value])
+        ):
+            raise CheckpointError(f"the config's {key} is {value!r:.40}; the limit is {limit:,}")
+    backbone = None if settings.get("backbone_config") else settings.get("backbone")
+    for name in (settings.get("architecture"), backbone):
+        if isinstance(name, str) and re.search(r"[:/\\]", name):
+            raise CheckpointError(
+                f"the config takes a part of the model from {name!r:.100}, and growkit reads nothing "
+                "outside a model's folder; load it with transformers and save it again"
+            )
+    if isinstance(settings.get("model_args"), dict):
+        timm.check_options(settings["model_args"])
+    if (
+        isinstance(backbone, str)
+        and settings.get("backbone_kwargs")
+        and settings.get("model_type") != "timm_backbone"
+    ):
+        # transformers would ask the hub whether this is one of its models, before it asks timm.
+        settings["backbone_config"] = {
+            "model_type": "timm_backbone",
+            "backbone": backbone,
+            **settings["backbone_kwargs"],
+        }
+    return settings
 
 
 def transformers_class(name: str) -> Any:
@@ -90,13 +157,68 @@ def without_code(config: Any) -> Any:
 
 def build(name: str, options: dict[str, Any]) -> nn.Module:
     kind = transformers_class(name)
-    model = kind(kind.config_class.from_dict(without_code(options["config"])))
-    if options.get("generation_config"):
-        model.generation_config = type(model.generation_config).from_dict(options["generation_config"])
+    with offline(), quietly():
+        model = kind(_config(kind, _with_floats(options["config"])))
+        if options.get("generation_config"):
+            model.generation_config = type(model.generation_config).from_dict(options["generation_config"])
     return model
 
 
-def read_generation_config(model: Any, folder: Path) -> None:
-    if model.can_generate() and (folder / "generation_config.json").is_file():
-        with quietly(), refusing(CheckpointError, f"transformers can't load {folder}"):
-            model.generation_config = type(model.generation_config).from_pretrained(folder)
+def _with_floats(settings: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(settings), object_hook=special_float)
+
+
+def special_float(entry: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(str(entry["__float__"])) if entry.keys() == {"__float__"} else entry
+
+
+def adopt_generation_config(model: Any, stated: dict[str, Any] | None, settings: dict[str, Any]) -> None:
+    """From generation_config.json, or else from config.json, where older folders have the settings."""
+    if model.can_generate():
+        kind = type(model.generation_config)
+        with quietly(), refusing(CheckpointError, "transformers can't read the generation settings"):
+            model.generation_config = (
+                kind.from_dict(stated) if stated else kind.from_model_config(dict(settings))
+            )
+
+
+def write_generation_config(model: Any, folder: Path) -> None:
+    """`save_pretrained` refuses settings that `from_pretrained` takes, such as an unused temperature."""
+    if model.can_generate():
+        with quietly():
+            model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+
+
+def fits_config(model: Any) -> bool:
+    """Whether the model's config builds a model of its shapes."""
+    with (
+        quietly(),
+        offline(),
+        torch.device("meta"),
+        torch.random.fork_rng([]),
+        Attempt("building from the config"),
+    ):
+        return _shapes(type(model)(copy.deepcopy(model.config))) == _shapes(model)
+    return False
+
+
+def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {key: tensor.shape for key, tensor in model.state_dict().items()}
+
+
+class StockLoaderWarning(UserWarning):
+    """A library's own `save_pretrained` would write what its `from_pretrained` can't rebuild."""
+
+
+def warn_of_stock_saving(model: nn.Module, path: str = "", stacklevel: int = 3) -> None:
+    if not has_config(model) or not type(model).__module__.startswith("transformers."):
+        for name, child in model.named_children():
+            warn_of_stock_saving(child, f"{path}.{name}".lstrip("."), stacklevel + 1)
+    elif not fits_config(model):
+        warnings.warn(
+            f"the config of {path or type(model).__name__} can't state this growth, so from_pretrained can't "
+            "rebuild what save_pretrained (or a Trainer) writes; use growkit.save and growkit.load",
+            StockLoaderWarning,
+            stacklevel,
+        )

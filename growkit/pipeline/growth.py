@@ -8,6 +8,8 @@ from torch import nn
 
 from growkit.apply.copying import copy_with
 from growkit.apply.optimizer import carry_optimizer, check_optimizer
+from growkit.integrations.timm import name_new_classes
+from growkit.integrations.transformers import has_config, warn_of_stock_saving
 from growkit.integrations.wrappers import copy_wrapped, refresh_wrappers, unwrap
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.examples import describe_examples, make_examples
@@ -54,6 +56,7 @@ def commit(model: Model, growth: Growth) -> Model:
     if not request.inplace:
         growth.confirm(unwrap(grown))
     refresh_wrappers(grown)
+    name_new_classes(unwrap(grown))
     inputs = history.inputs if history.steps else describe_inputs(request.examples[0])
     examples = describe_examples((widen_example(e, step) for e in request.examples), history.examples)
     history = replace(
@@ -63,4 +66,7 @@ def commit(model: Model, growth: Growth) -> Model:
     if request.optimizer is not None:
         core = unwrap(grown)
         carry_optimizer(request.optimizer, parameters, dict(core.named_parameters()), step, core)
+    # A transformers model that was widened by its config has been built from it already.
+    if not (has_config(core) and request.native and not step.added(unwrap(grown))):
+        warn_of_stock_saving(unwrap(grown), stacklevel=4)
     return grown

@@ -3,12 +3,13 @@
 import copy
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from growkit.errors import CheckpointError, RequestError, refusing
 from growkit.integrations import timm, torchvision, transformers
@@ -25,21 +26,38 @@ _BUILDERS = {
 
 
 def build(
-    architecture: Architecture, stored: dict[str, torch.Tensor] | None = None, seed: int = 0
+    architecture: Architecture,
+    stored: dict[str, torch.Tensor] | None = None,
+    seed: int = 0,
+    *,
+    blank: bool = False,
 ) -> nn.Module:
-    """A model with random weights. If `stored` is given, one far larger than those tensors is refused."""
+    """A model with random weights, or `blank` ones. One far larger than the `stored` tensors is refused."""
     with (
         refusing(CheckpointError, f"can't build {str(architecture)[:100]}"),
         torch.random.fork_rng(devices=[]),
         warnings.catch_warnings(action="ignore"),
-        _within(stored),
+        within(stored),
+        _Blank() if blank else nullcontext(),
     ):
         torch.default_generator.manual_seed(seed)
         return _BUILDERS[architecture.library](architecture.name, dict(architecture.options)).eval()
 
 
+class _Blank(TorchFunctionMode):
+    """Drawing weights takes most of the time to build a model."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target = args[0] if args else (kwargs or {}).get("tensor")
+        if isinstance(target, nn.Parameter) and getattr(func, "__name__", "").endswith(
+            ("normal_", "uniform_", "erfinv_")
+        ):
+            return target.detach().fill_(0.01)
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
-def _within(stored: dict[str, torch.Tensor] | None) -> Iterator[None]:
+def within(stored: dict[str, torch.Tensor] | None) -> Iterator[None]:
     """Parameters are registered before they are filled, so an absurd one is caught while it costs nothing."""
     if stored is None:
         yield

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
@@ -13,6 +14,7 @@ from torch import nn
 
 from growkit.errors import CheckpointError, RequestError, refusing, some
 from growkit.integrations import index, timm
+from growkit.integrations.keys import standard_keys
 from growkit.integrations.libraries import optional
 from growkit.pipeline.history import Architecture
 from growkit.sources.weights import spellings
@@ -21,8 +23,14 @@ from growkit.store.metadata import Tensors
 _LIBRARIES = ("torchvision", "timm")
 
 
+def _spellings(tensors: Tensors) -> Iterator[Tensors]:
+    yield from spellings(tensors)
+    for standard in standard_keys(tensors):
+        yield from spellings(standard) if standard.keys() != tensors.keys() else ()
+
+
 def is_factory(name: str) -> bool:
-    return ":" in name and name.partition(":")[0] not in _LIBRARIES
+    return ":" in name and name.partition(":")[0].strip().lower() not in _LIBRARIES
 
 
 def from_factory(spec: str) -> nn.Module:
@@ -44,8 +52,8 @@ def from_factory(spec: str) -> nn.Module:
 
 def named(name: str, tensors: Tensors) -> Architecture:
     """`resnet18`, `torchvision:resnet18` or `timm:resnet18`, with the classes and channels of the weights."""
-    library, _, name = name.removeprefix("timm/").rpartition(":")
-    fitting = [match for spelling in spellings(tensors) for match in index.matches(spelling)]
+    library, _, name = name.strip().lower().removeprefix("timm/").rpartition(":")
+    fitting = [match for spelling in _spellings(tensors) for match in index.matches(spelling)]
     for match in fitting:
         if match.name == name.partition(".")[0] and library in ("", match.library):
             return Architecture(match.library if "." not in name else "timm", name, match.options)
@@ -57,7 +65,7 @@ def named(name: str, tensors: Tensors) -> Architecture:
             f"neither torchvision nor timm has a model {name!r}; for your own, give module:factory"
         )
     library = library or "timm"
-    found = (index.options_for(f"{library}:{name}", spelling) for spelling in spellings(tensors))
+    found = (index.options_for(f"{library}:{name}", spelling) for spelling in _spellings(tensors))
     return Architecture(library, name, next(filter(None, found), {}))
 
 
@@ -69,7 +77,7 @@ def from_timm_config(settings: dict[str, Any], tensors: Tensors) -> Architecture
 
 def inferred(tensors: Tensors, path: Path) -> Architecture:
     """The best match by keys and shapes, if the grown weights would be right for every other match too."""
-    found = next(filter(None, map(index.matches, spellings(tensors))), None)
+    found = next(filter(None, map(index.matches, _spellings(tensors))), None)
     if not found:
         raise CheckpointError(
             f"can't tell which model {path} is: its keys ({some(list(tensors), 2)}) and shapes match no "

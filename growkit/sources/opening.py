@@ -15,15 +15,16 @@ from growkit.integrations import hub, timm
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import Architecture, History, history_of
 from growkit.pipeline.recognition import suggest_architecture
-from growkit.sources import naming, sharded
+from growkit.sources import keys, naming, sharded
 from growkit.sources.architectures import build
 from growkit.sources.correction import replanned
+from growkit.sources.edits import Edits, apply_early, apply_late, module_at
 from growkit.sources.examples import example_for
 from growkit.sources.pretrained import read_pretrained
-from growkit.sources.replay import assign, fitted, replay
+from growkit.sources.replay import assign, best_spelling, fitted, refusing_misfits, replay
 from growkit.sources.weights import check_growable, check_numbers, read_json, read_weights, without_wrappers
 from growkit.store import metadata
-from growkit.store.files import PICKLE_SUFFIXES, PathLike
+from growkit.store.files import PICKLE_SUFFIXES, PathLike, find
 from growkit.store.metadata import Tensors
 from growkit.store.writing import INDEX
 from growkit.trace.example import Example
@@ -48,8 +49,10 @@ class Source:
     # What was stored beside the model: tensors, and JSON.
     extras: Tensors = field(default_factory=dict)
     stored_notes: dict[str, Any] = field(default_factory=dict)
-    # Some of the file's weights have no place in the model; the last note names them.
-    is_partial: bool = False
+    # The file's folder is the model's own, so that the other files there belong to it.
+    has_folder: bool = False
+    # What `load` should warn of.
+    warnings: list[str] = field(default_factory=list)
 
     @cached_property
     def example(self) -> Example:
@@ -64,9 +67,9 @@ def locate(source: PathLike) -> Path:
             path = hub.download(source)
         if not path.is_dir():
             return path
-        usual = [path / name for name in _USUAL_NAMES if (path / name).exists()]
+        usual = [file for name in _USUAL_NAMES if (file := find(path, name))]
         found = usual[:1] or [
-            f for f in sorted(path.iterdir()) if f.suffix in (".safetensors", *PICKLE_SUFFIXES)
+            f for f in sorted(path.iterdir()) if f.suffix.lower() in (".safetensors", *PICKLE_SUFFIXES)
         ]
     except OSError as error:
         raise CheckpointError(f"can't read {source}: {error.strerror}") from error
@@ -95,7 +98,7 @@ def open_source(
     path, notes = locate(source), []
     if lazy and model is None and path.name == INDEX and "model_type" in _settings(path):
         try:
-            return Source(sharded.open_lazily(path), path, input_shapes)
+            return Source(sharded.open_lazily(path), path, input_shapes, has_folder=True)
         except sharded.NeedsMemory as reason:
             notes = [f"the shards were read into memory, since {reason}"]
     weights = read_weights(path)
@@ -107,7 +110,9 @@ def open_source(
     settings = _settings(path) if model is None and record is None else {}
     if "model_type" in settings:
         pretrained, left = read_pretrained(settings, without_wrappers(tensors), path.parent)
-        return Source(pretrained, path, input_shapes, notes + weights.notes + left, is_partial=bool(left))
+        return Source(
+            pretrained, path, input_shapes, notes + weights.notes + left, has_folder=True, warnings=left
+        )
     if model is None and record is None and not timm.is_config(settings):
         model = fallback
     record = record or metadata.Record(History())
@@ -119,14 +124,33 @@ def open_source(
         model = copy_with(model, {})
     else:
         model = build(architecture, tensors)
-    restore(core_of(model), record, tensors, architecture)
+    core, guesses = core_of(model), list[str]()
+    if not record.class_name:
+        tensors, guesses = keys.adapt(core, best_spelling(core, tensors))
+    restore(core, record, tensors, architecture)
+    if timm.is_config(settings):
+        timm.adopt_config(core, settings)
     notes = weights.notes + ([_assumption(architecture)] if architecture and architecture.inferred else [])
-    return Source(model.eval(), path, input_shapes, notes, extras, record.notes)
+    guesses += _other_classes(core, record)
+    has_folder = timm.is_config(settings) or path.name == "growkit.safetensors"
+    return Source(
+        model.eval(), path, input_shapes, notes + guesses, extras, record.notes, has_folder, guesses
+    )
+
+
+def _other_classes(model: nn.Module, record: metadata.Record[History]) -> list[str]:
+    found = {path: type(module_at(model, path)).__name__ for path in map(str, record.weightless)}
+    other = [
+        f"{path} ({name}, not {record.weightless[path]})"
+        for path, name in found.items()
+        if name != record.weightless[path]
+    ]
+    return [f"the model's layers are not those that were saved: {some(other)}"] * bool(other)
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    config = path.with_name("config.json")
-    return read_json(config) if config.is_file() else {}
+    config = find(path.parent, "config.json")
+    return read_json(config) if config and config.is_file() else {}
 
 
 def _architecture(
@@ -183,10 +207,16 @@ def restore(
     architecture = built_as or own.architecture
     if architecture is None and not own.steps:
         architecture = suggest_architecture(model) or (None if is_corrected else stored.architecture)
+    with refusing_misfits("edit"):
+        edits = Edits.decode(record.edits)
+        apply_early(model, Edits() if done else edits, size)
     if is_corrected and not done:
+        edits.settings = {}  # They are named for another class.
         steps = replanned(model, stored, size)
     else:
-        replay(model, steps, size)
+        replay(model, steps, size, edits)
+    with refusing_misfits("edit"):
+        apply_late(model, edits, tensors, size)
     assign(model, fitted(model, tensors), record.buffer_dtypes)
     if steps:
         watch_optimizers()  # A state that was saved just after the growth may be loaded next.

@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,23 @@ from torch import nn
 
 from growkit.errors import Attempt, CheckpointError, refusing, some
 from growkit.integrations.transformers import (
-    COMPANIONS,
+    adopt_generation_config,
     class_and_config,
+    fits_config,
+    offline,
     quietly,
-    read_generation_config,
     without_code,
+    write_generation_config,
 )
 from growkit.pipeline.history import Architecture, History
-from growkit.sources.examples import example_for
+from growkit.sources import differences
+from growkit.sources.architectures import within
+from growkit.sources.differences import computes_the_same
+from growkit.sources.weights import read_json
+from growkit.store.files import find
 from growkit.store.metadata import Tensors
 from growkit.trace import attributes
 from growkit.trace.restore import restoring
-from growkit.trace.tensors import named_tensors
-from growkit.verify.difference import difference
-from growkit.verify.precision import TOLERANCES, promote
-from growkit.verify.reference import run
 
 
 def read_pretrained(settings: dict[str, Any], tensors: Tensors, folder: Path) -> tuple[nn.Module, list[str]]:
@@ -34,6 +35,8 @@ def read_pretrained(settings: dict[str, Any], tensors: Tensors, folder: Path) ->
     with (
         refusing(CheckpointError, f"transformers can't load {folder}"),
         quietly(),
+        offline(),
+        within(tensors),
         torch.random.fork_rng(devices=[]),
     ):
         kind, config = class_and_config(settings, folder)
@@ -47,7 +50,7 @@ def read_pretrained(settings: dict[str, Any], tensors: Tensors, folder: Path) ->
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    read_generation_config(model, folder)
+    read_generation_config(model, folder, settings)
     problems = {
         "missing": info["missing_keys"],
         "of another shape": [key for key, *_ in info["mismatched_keys"]],
@@ -82,44 +85,38 @@ def describe(model: Any, history: History) -> Architecture | None:
     return Architecture("transformers", type(model).__name__, options)
 
 
-def fits_config(model: Any) -> bool:
-    """Whether the model's config builds a model of its shapes."""
-    with quietly(), torch.device("meta"), Attempt("building the model from its config"):
-        return _shapes(type(model)(copy.deepcopy(model.config))) == _shapes(model)
-    return False
+def read_generation_config(model: Any, folder: Path, settings: dict[str, Any]) -> None:
+    file = find(folder, "generation_config.json") if model.can_generate() else None
+    adopt_generation_config(model, read_json(file) if file else None, settings)
 
 
 def write_pretrained(model: Any, folder: Path) -> bool:
     """Write an ordinary model folder, and say whether stock transformers rebuilds the same model from it."""
     if not fits_config(model):
         return False
-    with quietly(), restoring(model):
-        model.save_pretrained(folder, max_shard_size="5GB")
+    with quietly(), offline(), torch.random.fork_rng([]):
+        with restoring(model):
+            if model.can_generate():
+                model.generation_config = type(model.generation_config)()
+            model.save_pretrained(folder, max_shard_size="5GB")
+        write_generation_config(model, folder)
         with Attempt("loading the written folder"):
-            return _computes_the_same(model, type(model).from_pretrained(folder, dtype="auto"))
+            return _is_the_same(model, type(model).from_pretrained(folder, dtype="auto"))
     return False
 
 
-def _shapes(model: nn.Module) -> dict[str, torch.Size]:
-    return {key: tensor.shape for key, tensor in model.state_dict().items()}
-
-
-def _computes_the_same(model: nn.Module, rebuilt: nn.Module) -> bool:
-    ours, theirs = named_tensors(model), named_tensors(rebuilt)
-    is_identical = ours.keys() == theirs.keys() and all(
-        torch.equal(tensor.cpu(), theirs[name].to(tensor.dtype)) for name, tensor in ours.items()
-    )
-    if is_identical and attributes.numbers(model) == attributes.numbers(rebuilt):
+def _is_the_same(model: nn.Module, rebuilt: nn.Module) -> bool:
+    settings = differences.other_settings(model, rebuilt)
+    # A run in eval mode shows nothing of dropout.
+    if any(differences.other_layers(model, rebuilt)) or any(
+        re.search(r"(\.p|drop[^.]*)$", path) for path in settings
+    ):
+        return False
+    doubts = list(differences.doubts(model, rebuilt))
+    is_stored = differences.same_weights(model.state_dict(), rebuilt.state_dict())
+    if is_stored and not doubts:
         return True
-    example = example_for(rebuilt)
-    theirs_out = run(rebuilt, promote(rebuilt, example))
-    device = next(model.parameters()).device
-    ours_out = run(model, promote(model, example.map(lambda tensor: tensor.to(device))))
-    return difference(ours_out, theirs_out) <= TOLERANCES[torch.float32]
-
-
-def copy_companions(source: Path, target: Path) -> None:
-    for file in (file for pattern in COMPANIONS for file in source.glob(pattern)):
-        is_stale = file.name == "config.json" or file.name.endswith(".index.json")
-        if file.is_file() and not is_stale and not (target / file.name).exists():
-            shutil.copyfile(file, target / file.name)
+    is_plausible = is_stored and not differences.has_code(model, doubts)
+    return computes_the_same(
+        model, rebuilt, is_plausible and attributes.numbers(model) == attributes.numbers(rebuilt)
+    )

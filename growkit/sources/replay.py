@@ -1,7 +1,8 @@
 """Take a model of the original size through stored steps, and give it the stored weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from growkit.apply.modules import recompute_weights
 from growkit.apply.tensors import carry_tensor, grow_tensor
 from growkit.errors import CheckpointError, first_line, some
 from growkit.limits import MAX_AMOUNT
+from growkit.sources.edits import Edits
 from growkit.sources.weights import spellings
 from growkit.steps import Step
 from growkit.store.metadata import Tensors
@@ -21,18 +23,55 @@ from growkit.trace.tensors import count_parameters, first_names, named_tensors
 _UNSTORED_ALLOWANCE = 10**8
 
 
-def replay(model: nn.Module, steps: Sequence[Step], stored: int) -> None:
-    """Resize the model in place. `stored` counts the file's numbers, which no honest plan can exceed."""
+def replay(
+    model: nn.Module,
+    steps: Sequence[Step],
+    stored: int,
+    edits: Edits | None = None,
+    is_tolerant: bool = False,
+) -> list[str]:
+    """Resize the model in place. `stored` counts the file's numbers, which no honest plan can exceed.
+
+    What doesn't fit is passed over, and returned, if the `edits` account for it or with `is_tolerant`.
+    """
+    passed_over: list[str] = []
     for step in steps:
-        try:
+        with refusing_misfits("growth"):
+            if edits and (is_tolerant or edits.encode()):
+                misfits = [name for name in _misfits(model, step) if is_tolerant or edits.excuses(name)]
+                step = step.without({*misfits, *(path for path in step.hooked() if path in edits.outdated)})
+                passed_over += misfits
             _check_attributes(model, step)
             step.install(model, _resized(model, step, stored))
             if step.added(model):
                 _check_total(count_parameters(model), stored)
-        except (LookupError, AttributeError, TypeError, ValueError, RuntimeError, ArithmeticError) as error:
-            raise CheckpointError(
-                f"the stored growth does not fit the model ({first_line(error)})"
-            ) from error
+    return passed_over
+
+
+@contextmanager
+def refusing_misfits(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (
+        LookupError,
+        AttributeError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        ArithmeticError,
+        AssertionError,
+    ) as error:
+        raise CheckpointError(f"the stored {what} does not fit the model ({first_line(error)})") from error
+
+
+def _misfits(model: nn.Module, step: Step) -> Iterator[str]:
+    numbers, tensors = attributes.numbers(model), named_tensors(model)
+    yield from (path for path, (old, _) in step.attributes.items() if numbers.get(path, ...) != old)
+    for name, growth in step.tensors.items():
+        if name not in tensors or any(
+            tensors[name].shape[a.axis : a.axis + 1] != (a.old_size,) for a in growth.axes
+        ):
+            yield name
 
 
 def _check_total(needed: int, stored: int) -> None:
@@ -84,10 +123,15 @@ def _resized(model: nn.Module, step: Step, stored: int) -> Tensors:
     }
 
 
+def best_spelling(model: nn.Module, tensors: Tensors) -> Tensors:
+    own = model.state_dict().keys()
+    return max(spellings(tensors), key=lambda spelling: len(spelling.keys() & own))
+
+
 def fitted(model: nn.Module, tensors: Tensors) -> Tensors:
     """The file's tensors under every name of the model's state_dict. Refuses anything but a full match."""
     own, first = model.state_dict(), first_names(model)
-    tensors = max(spellings(tensors), key=lambda spelling: len(spelling.keys() & own.keys()))
+    tensors = best_spelling(model, tensors)
     shared: Tensors = {}
     for key in own.keys() & tensors.keys():
         twin = shared.setdefault(first.get(key, key), tensors[key])

@@ -1,7 +1,7 @@
 """Write a model as one safetensors file, or as a model folder."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,33 +9,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from growkit.errors import CheckpointError, GrowkitError
-from growkit.integrations.transformers import has_config
+from growkit.errors import Attempt, CheckpointError
+from growkit.integrations.transformers import has_config, write_generation_config
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.history import Architecture, History, history_of
+from growkit.pipeline.history import History, history_of
 from growkit.pipeline.recognition import suggest_architecture
-from growkit.sources import pretrained
-from growkit.sources.architectures import build
-from growkit.sources.examples import example_for
-from growkit.sources.opening import restore
+from growkit.sources import pretrained, rebuilding
+from growkit.sources.differences import edits_to_grown_parts, same_weights
+from growkit.sources.edits import Edits
+from growkit.sources.weights import read_weights
 from growkit.store import metadata
-from growkit.store.files import PICKLE_SUFFIXES, PathLike, atomic
+from growkit.store.files import PICKLE_SUFFIXES, PathLike, atomic, is_safetensors
 from growkit.store.metadata import Tensors
 from growkit.store.writing import write_file
-from growkit.trace.restore import restoring
 from growkit.trace.tensors import first_names
-from growkit.verify.difference import difference
-from growkit.verify.precision import TOLERANCES, promote
-from growkit.verify.reference import run
 
 
 def check_target(path: Path) -> None:
-    if path.suffix in PICKLE_SUFFIXES:
+    if path.suffix.lower() in PICKLE_SUFFIXES:
         raise CheckpointError(f"growkit writes safetensors only; end {path.name} in .safetensors")
     try:
-        if path.suffix == ".safetensors" and path.is_dir():
-            raise CheckpointError(f"{path} is a folder")
-        if path.suffix != ".safetensors" and path.exists() and (path.is_file() or any(path.iterdir())):
+        if is_safetensors(path) and path.exists() and not path.is_file():
+            raise CheckpointError(f"{path} is {'a folder' if path.is_dir() else 'not an ordinary file'}")
+        if not is_safetensors(path) and path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise CheckpointError(
                 f"{path} exists, and a model folder is never written over anything; "
                 "remove it, or choose another name or one that ends in .safetensors"
@@ -44,26 +40,30 @@ def check_target(path: Path) -> None:
         raise CheckpointError(f"can't write {path}: {error.strerror}") from error
 
 
-def write(model: nn.Module, path: Path, companions: Path | None = None) -> bool:
-    """Say if stock transformers loads the result. `companions` is a folder with a tokenizer to copy."""
+def write(
+    model: nn.Module, path: Path, complete: Callable[[Path], None] | None = None, *, overwrite: bool = True
+) -> bool:
+    """Say if stock transformers loads the result. `complete` adds to a folder before it gets its name."""
     check_target(path)
     # A routed model is a network with its routes beside it.
     parts: Any = getattr(type(model), "checkpoint_parts", lambda plain: (plain, {}, {}))
     network, extras, notes = parts(model)
     core = core_of(network)
-    if path.suffix == ".safetensors":
-        write_checkpoint(core, path, extras, notes)
-        return False
-    with atomic(path) as folder:
-        folder.mkdir()
-        is_native = has_config(core) and not extras and pretrained.write_pretrained(core, folder)
+    with atomic(path, overwrite=overwrite) as staged:
+        if is_safetensors(path):
+            _write_file(core, staged, extras, notes)
+            return False
+        staged.mkdir()
+        is_native = has_config(core) and not extras and pretrained.write_pretrained(core, staged)
         if not is_native:
-            shutil.rmtree(folder)
-            folder.mkdir()
+            shutil.rmtree(staged)
+            staged.mkdir()
             # Under this name from_pretrained finds no weights, and so can't build a wrong model.
-            _write_file(core, folder / "growkit.safetensors", extras, notes)
-        if companions and has_config(core):
-            pretrained.copy_companions(companions, folder)
+            _write_file(core, staged / "growkit.safetensors", extras, notes)
+            if has_config(core):
+                write_generation_config(core, staged)
+        if complete:
+            complete(staged)
     return is_native
 
 
@@ -81,6 +81,7 @@ def write_checkpoint(
 def _write_file(
     model: nn.Module, file: Path, extras: Mapping[str, torch.Tensor], notes: dict[str, Any]
 ) -> None:
+    """A name is stored only if the written file rebuilds this model by it."""
     state = _state(model)
     dtypes = {
         name: str(buffer.dtype).removeprefix("torch.")
@@ -88,9 +89,30 @@ def _write_file(
         if name not in state and buffer.is_floating_point() and buffer.dtype != torch.float32
     }
     history = history_of(model) or History(suggest_architecture(model))
-    record = metadata.Record(history, type(model).__name__, dtypes, notes)
-    history = replace(history, architecture=_checked_architecture(model, record, state))
-    write_file(file, state, extras, metadata.Record(history.to_dict(), record.class_name, dtypes, notes))
+    if has_config(model):
+        history = replace(history, architecture=pretrained.describe(model, history))
+
+    def written(history: History, edits: Edits) -> tuple[metadata.Record[History], Tensors]:
+        kinds = rebuilding.weightless_layers(model) if history.architecture is None else {}
+        record = metadata.Record(
+            history.to_dict(), type(model).__name__, dtypes, notes, edits.encode(), kinds
+        )
+        write_file(file, state, extras, record)
+        found = read_weights(file, as_safetensors=True)
+        stored, tensors = (
+            metadata.decode(found.metadata, file, History.from_dict),
+            metadata.split_extras(found.tensors)[0],
+        )
+        if stored is None or not same_weights(state, tensors):
+            raise CheckpointError("the file does not read back as it was written; the disk may be failing")
+        return stored, tensors
+
+    if history.architecture is not None:
+        with Attempt("rebuilding the model by its name"):
+            edits = rebuilding.edits_of(model, history, state)
+            rebuilding.check(model, *written(history, edits), is_known=history.confirmed)
+            return
+    written(replace(history, architecture=None), edits_to_grown_parts(model, history.steps))
 
 
 def _state(model: nn.Module) -> Tensors:
@@ -102,25 +124,3 @@ def _state(model: nn.Module) -> Tensors:
                 f"{key} in the state_dict is not a dense tensor, and safetensors can't store it"
             )
     return {key: t for key, t in state.items() if first.get(key, key) == key or first[key] not in state}
-
-
-def _checked_architecture(
-    model: nn.Module, record: metadata.Record[History], state: Tensors
-) -> Architecture | None:
-    """A name is stored only if it rebuilds this model: a class and its shapes don't show strides or hooks."""
-    history = record.history
-    architecture = pretrained.describe(model, history) if has_config(model) else history.architecture
-    if architecture is None or history.confirmed:
-        return architecture
-    try:
-        rebuilt = build(architecture)
-        restore(
-            rebuilt, replace(record, history=replace(history, architecture=architecture)), state, architecture
-        )
-        example, device = example_for(rebuilt), next(model.parameters()).device
-        with restoring(model):
-            ours = run(model, promote(model, example.map(lambda tensor: tensor.to(device))))
-        theirs = run(rebuilt, promote(rebuilt, example))
-    except (GrowkitError, RuntimeError, ValueError, TypeError, AssertionError):
-        return None
-    return architecture if difference(ours, theirs) <= TOLERANCES[torch.float32] else None

@@ -13,12 +13,19 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from growkit.errors import Attempt, CheckpointError
-from growkit.integrations.transformers import class_and_config, quietly, read_generation_config
+from growkit.integrations.transformers import (
+    class_and_config,
+    fits_config,
+    offline,
+    quietly,
+    write_generation_config,
+)
 from growkit.limits import check_memory
 from growkit.pipeline.history import History
-from growkit.sources.pretrained import copy_companions, describe, fits_config
+from growkit.sources.architectures import within
+from growkit.sources.pretrained import describe, read_generation_config
 from growkit.sources.weights import read_json, shards_of
-from growkit.store.files import atomic
+from growkit.store.files import atomic, find, is_safetensors
 from growkit.store.writing import INDEX, write_shards
 from growkit.trace.lazy import LazyTensor, values_of
 from growkit.trace.tensors import first_names, named_tensors, swap_tensors
@@ -51,11 +58,12 @@ def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> An
 
 def open_lazily(index: Path) -> Any:
     """The model of the folder's config, with lazy tensors for its weight matrices."""
-    places, settings = _places(index), read_json(index.with_name("config.json"))
+    places, settings = _places(index), read_json(find(index.parent, "config.json") or index)
     hook = nn.modules.module.register_module_parameter_registration_hook
-    with quietly(), Attempt("building the model without its weights") as attempt:
+    on_disk = {key: _read(shard, key).to("meta") for key, shard in places.items()}
+    with quietly(), offline(), Attempt("building the model without its weights") as attempt:
         kind, config = class_and_config(settings, index.parent)
-        with hook(_without_memory), torch.random.fork_rng([]):
+        with within(on_disk), hook(_without_memory), torch.random.fork_rng([]):
             model = kind(config).eval()
     if attempt.error:
         raise NeedsMemory(f"the model can't be built without its weights ({attempt.error})")
@@ -73,14 +81,20 @@ def open_lazily(index: Path) -> Any:
             LazyTensor.of(stored.shape, stored.dtype, stored.device, make) if is_large else stored.clone()
         )
     swap_tensors(model, tensors)
-    read_generation_config(model, index.parent)
+    read_generation_config(model, index.parent, settings)
     History(describe(model, History()), confirmed=True).attach(model)
     return model
 
 
-def write_lazily(model: Any, source: Path, target: Path, confirm: Callable[[nn.Module], None]) -> None:
+def write_lazily(
+    model: Any,
+    source: Path,
+    target: Path,
+    confirm: Callable[[nn.Module], None],
+    complete: Callable[[Path], None],
+) -> None:
     """Write shards like those of the index `source`. `confirm` gets the model as rebuilt from them."""
-    if target.suffix == ".safetensors" or not fits_config(model):
+    if is_safetensors(target) or not fits_config(model):
         raise NeedsMemory("the result is not an ordinary transformers folder")
     places, tensors = {key: shard.name for key, shard in _places(source).items()}, named_tensors(model)
     sizes: Counter[str] = Counter()
@@ -97,5 +111,6 @@ def write_lazily(model: Any, source: Path, target: Path, confirm: Callable[[nn.M
         config = copy.deepcopy(model.config)
         config.dtype = max(tensors.values(), key=lambda tensor: tensor.numel()).dtype
         config.save_pretrained(folder)
-        copy_companions(source.parent, folder)
+        write_generation_config(model, folder)
+        complete(folder)
         confirm(open_lazily(folder / INDEX))

@@ -15,10 +15,28 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from growkit.errors import CheckpointError, first_line, some
+from growkit.integrations.transformers import special_float
+from growkit.limits import MAX_METADATA_BYTES
+from growkit.store.files import is_safetensors
 from growkit.store.metadata import Tensors
 
 _USUAL_KEYS = ("", "state_dict", "model", "model_state_dict", "model_state", "net")
 _QUANTISED = re.compile(r"qweight|_packed_params|\.absmax|weight_packed|\.SCB$")
+
+
+_IGNORED = (
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray", "datetime.datetime", "datetime.date", "datetime.timedelta"),
+    *(f"{home}.{name}Path" for home in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
+)
+
+
+class _Ignored:
+    """Stands in for a pickled value that is no weight, so that none of its own code runs."""
+
+    def __init__(self, *arguments: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
 
 
 @dataclass
@@ -28,12 +46,14 @@ class Weights:
     notes: list[str] = field(default_factory=list)
 
 
-def read_weights(path: Path) -> Weights:
+def read_weights(path: Path, as_safetensors: bool = False) -> Weights:
     """A safetensors file, a torch.save file, or the index of shards of either."""
     try:
-        if path.suffix == ".json":
+        if path.exists() and not path.is_file():
+            raise CheckpointError(f"can't read {path}: it is not an ordinary file")
+        if path.suffix.lower() == ".json":
             return _read_shards(path)
-        return _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+        return _read_safetensors(path) if as_safetensors or is_safetensors(path) else _read_pickle(path)
     except OSError as error:
         if not path.is_file() or isinstance(error, PermissionError):
             raise CheckpointError(f"can't read {path}: {error.strerror or 'no such file'}") from error
@@ -55,7 +75,7 @@ def shards_of(index: Path) -> list[Path]:
     except (KeyError, AttributeError, TypeError) as error:
         raise CheckpointError(f"{index} is not an index of shards: it has no weight_map") from error
     for name in names:
-        if not isinstance(name, str) or Path(name).name != name or name.endswith(".json"):
+        if not isinstance(name, str) or Path(name).name != name or name.lower().endswith(".json"):
             raise CheckpointError(f"{index} names {name!r}, which is not a weights file in its folder")
         if not (index.parent / name).is_file():
             raise CheckpointError(f"the shard {name}, which {index} lists, is missing")
@@ -68,7 +88,11 @@ def _read_shards(index: Path) -> Weights:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        data = json.loads(path.read_bytes())
+        if path.stat().st_size > MAX_METADATA_BYTES or not path.is_file():
+            raise CheckpointError(
+                f"{path} is not a file of settings, which have up to {MAX_METADATA_BYTES:,} bytes"
+            )
+        data = json.loads(path.read_bytes(), object_hook=special_float)
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"can't read {path} as JSON ({first_line(error)})") from error
     if not isinstance(data, dict):
@@ -77,8 +101,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _read_pickle(path: Path) -> Weights:
-    # Training scripts often save their arguments beside the weights.
-    with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings(action="ignore"):
+    # Training scripts often save their arguments and scores beside the weights.
+    allowed: list[Any] = [argparse.Namespace, *((_Ignored, name) for name in _IGNORED)]
+    with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
         content = torch.load(path, map_location="cpu", weights_only=True)
     found = dict(_state_dicts(content, ""))
     usual = [key for key in found if key.rpartition("/")[2] in _USUAL_KEYS]

@@ -2,8 +2,8 @@
 
 import itertools
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -74,6 +74,12 @@ class AddLayers(Step):
 
     def extended(self) -> list[str]:
         return list(self.layers)
+
+    def hooked(self) -> list[str]:
+        return list(self.layers)
+
+    def without(self, names: Collection[str]) -> Self:
+        return replace(self, layers=tuple(layer for layer in self.layers if layer not in names))
 
     def describe(self) -> str:
         return f"Added {self.child} {self.place} {len(self.layers)} layers: {some(self.extended())}"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -63,6 +64,16 @@ class Step(Resizing, ABC):
     def extended(self) -> list[str]:
         """The layers that the report lists."""
         return []
+
+    def hooked(self) -> list[str]:
+        """The layers that the step gives a forward hook."""
+        return []
+
+    def without(self, names: Collection[str]) -> Self:
+        """The step for a model in which these tensors, attributes and hooked layers have been replaced."""
+        tensors = {name: growth for name, growth in self.tensors.items() if name not in names}
+        attributes = {path: change for path, change in self.attributes.items() if path not in names}
+        return replace(self, tensors=tensors, attributes=attributes)
 
     def describe(self) -> str:
         """A line for the report."""

@@ -14,6 +14,7 @@ from growkit.limits import MAX_METADATA_BYTES, MAX_STEPS
 
 VERSION = 2
 EXTRAS_PREFIX = "growkit.extra/"
+_OPTIONAL = ("edits", "weightless")
 
 Tensors = dict[str, torch.Tensor]
 # Every field but those of `Record` itself, as whoever knows the kinds of step has read them.
@@ -28,6 +29,10 @@ class Record(Generic[History]):
     # The dtypes of buffers that are not stored, where they are not float32.
     buffer_dtypes: dict[str, str] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+    # What was done to the model besides growth.
+    edits: dict[str, Any] = field(default_factory=dict)
+    # For a model that the user has to build: the classes of its layers without weights, by path.
+    weightless: dict[str, str] = field(default_factory=dict)
 
 
 def _digest(text: str) -> str:
@@ -45,6 +50,7 @@ def _check_size(text: str, steps: int, what: str) -> None:
 
 def encode(record: Record[dict[str, Any]]) -> dict[str, str]:
     fields = {"class": record.class_name, "buffer_dtypes": record.buffer_dtypes, "notes": record.notes}
+    fields |= {key: value for key in _OPTIONAL if (value := getattr(record, key))}
     text = json.dumps({**record.history, **fields}, separators=(",", ":"))
     _check_size(text, len(record.history["steps"]), "this model")
     return {"format": "pt", "growkit": text, "growkit.version": str(VERSION), "growkit.sha256": _digest(text)}
@@ -68,7 +74,8 @@ def decode(
         data = json.loads(text)
         _check_size(text, len(data["steps"]), str(path))
         own = str(data.pop("class")), dict(data.pop("buffer_dtypes")), dict(data.pop("notes"))
-        return Record(read_history(data), *own)
+        edits, weightless = (dict(data.pop(key, {})) for key in _OPTIONAL)
+        return Record(read_history(data), *own, edits, weightless)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"the growkit metadata of {path} is damaged ({first_line(error)})") from error
 
