@@ -112,7 +112,7 @@ def _is_the_same(model: nn.Module, rebuilt: nn.Module) -> bool:
         re.search(r"(\.p|drop[^.]*)$", path) for path in settings
     ):
         return False
-    doubts = list(differences.doubts(model, rebuilt))
+    doubts = [*settings, *differences.doubts(model, rebuilt)]
     is_stored = differences.same_weights(model.state_dict(), rebuilt.state_dict())
     if is_stored and not doubts:
         return True

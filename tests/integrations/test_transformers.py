@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -128,19 +128,19 @@ def test_a_config_that_does_not_fit_its_weights(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"n_embd": value} for value in (None, "n/a", float("nan"), -1)]
-    + [{"model_type": value} for value in ("gpt2.", None, ["gpt2"])]
-    + [{"architectures": value} for value in ("GPT2", [3])],
+    ("change", "loads"),
+    [({"n_embd": value}, False) for value in (None, "n/a", float("nan"), -1)]
+    + [({"model_type": value}, True) for value in ("gpt2.", None, ["gpt2"])]
+    + [({"architectures": value}, value == "GPT2LMHeadModel") for value in ("GPT2LMHeadModel", "GPT2", [3])],
     ids=str,
 )
-def test_a_mistyped_config_gives_the_right_model_or_a_refusal(change, tmp_path):
+def test_a_mistyped_config_gives_the_right_model_or_a_refusal(change, loads, tmp_path):
     model = tiny("GPT2LMHeadModel")
     model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     ids = torch.arange(5)[None]
-    with suppress(growkit.GrowkitError):
+    with nullcontext() if loads else pytest.raises(growkit.GrowkitError):
         assert torch.equal(growkit.load(tmp_path)(ids).logits, model.eval()(ids).logits)
 
 

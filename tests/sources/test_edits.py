@@ -22,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:the con
 EDITS = {
     "head": lambda m: m.reset_classifier(5),
     "no head": lambda m: m.reset_classifier(0),
-    "dropout head": lambda m: setattr(m, "fc", nn.Sequential(nn.Dropout(0.3), nn.Linear(m.fc.in_features, 4))),
+    "dropout head": lambda m: setattr(
+        m, "fc", nn.Sequential(nn.Dropout(0.3), nn.Linear(m.fc.in_features, 4))
+    ),
     "no bias": lambda m: setattr(m, "fc", nn.Linear(m.fc.in_features, 4, bias=False)),
     "no pool": lambda m: setattr(m, "maxpool", nn.Identity()),
     "no block": lambda m: setattr(m, "layer1", nn.Identity()),
@@ -50,7 +52,9 @@ def again(model, path, instance=None):
 
 @pytest.fixture(scope="module")
 def grown_file(tmp_path_factory):
-    growkit.save(growkit.expand(small(), X, 2, outputs=1), path := tmp_path_factory.mktemp("f") / "g.safetensors")
+    growkit.save(
+        growkit.expand(small(), X, 2, outputs=1), path := tmp_path_factory.mktemp("f") / "g.safetensors"
+    )
     return path
 
 
@@ -154,7 +158,10 @@ def test_a_bare_file_with_a_tuned_head_and_pruned_layers_is_recognised(tmp_path)
 @pytest.mark.parametrize("kind", ["weight_norm", "spectral_norm"])
 @pytest.mark.parametrize("way", [1, -1])
 def test_the_old_and_new_keys_of_a_norm_are_the_same(kind, way, tmp_path):
-    saved, built = (nn.Sequential(getattr(home, kind)(nn.Linear(3, 4))).eval() for home in (nn.utils, parametrizations)[::way])
+    saved, built = (
+        nn.Sequential(getattr(home, kind)(nn.Linear(3, 4))).eval()
+        for home in (nn.utils, parametrizations)[::way]
+    )
     save_file(saved.state_dict(), tmp_path / "bare.safetensors")
     x = torch.randn(2, 3)
     torch.testing.assert_close(growkit.load(tmp_path / "bare.safetensors", built)(x), saved(x))
@@ -162,7 +169,9 @@ def test_the_old_and_new_keys_of_a_norm_are_the_same(kind, way, tmp_path):
 
 def test_the_written_file_is_what_is_checked(monkeypatch, tmp_path):
     write = saving.write_file
-    monkeypatch.setattr(saving, "write_file", lambda f, state, *rest: write(f, {k: -t for k, t in state.items()}, *rest))
+    monkeypatch.setattr(
+        saving, "write_file", lambda f, state, *rest: write(f, {k: -t for k, t in state.items()}, *rest)
+    )
     with pytest.raises(growkit.GrowkitError, match="read back"):
         growkit.save(small(), tmp_path / "model.safetensors")
     assert list(tmp_path.iterdir()) == []

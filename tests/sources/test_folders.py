@@ -98,7 +98,13 @@ def test_a_timm_folder_keeps_its_labels_and_preprocessing_in_one_file(tmp_path):
 
 
 def test_a_download_brings_subfolders_and_notices_and_one_set_of_weights(tmp_path, monkeypatch):
-    wanted = ["README.md", "NOTICE", "1_Pooling/config.json", "2_Dense/model.safetensors", "model.safetensors"]
+    wanted = [
+        "README.md",
+        "NOTICE",
+        "1_Pooling/config.json",
+        "2_Dense/model.safetensors",
+        "model.safetensors",
+    ]
     others, fetched = ["pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "tf_model.h5"], []
     tiny("BertModel").save_pretrained(tmp_path)
 
@@ -154,7 +160,12 @@ def test_a_folder_from_an_old_version_and_another_system_loads(name, tmp_path):
 
 
 def test_values_beside_the_weights_are_passed_over(tmp_path):
-    beside = {"best": numpy.float32(0.5), "curve": numpy.arange(3), "out": Path("a"), "at": datetime.date.today()}
+    beside = {
+        "best": numpy.float32(0.5),
+        "curve": numpy.arange(3),
+        "out": Path("a"),
+        "at": datetime.date.today(),
+    }
     torch.save({"model": (model := mlp(3, 4)).state_dict(), **beside}, tmp_path / "best.PTH")
     assert same_state(growkit.load(tmp_path / "best.PTH", mlp(3, 4)).state_dict(), model.state_dict())
 
@@ -171,11 +182,16 @@ def test_a_second_writer_is_refused_and_loses_the_first_nothing(tmp_path):
     tiny("GPT2LMHeadModel").save_pretrained(tmp_path / "old")
     said, target = [], tmp_path / "new.safetensors"
     with claimed(target):
-        other = threading.Thread(target=lambda: said.append(expand(tmp_path / "old", "-n", 8, "-o", target, status=1)))
+        other = threading.Thread(
+            target=lambda: said.append(expand(tmp_path / "old", "-n", 8, "-o", target, status=1))
+        )
         other.start()
         other.join()
     assert "another process is writing" in said[0]
-    with pytest.raises(growkit.GrowkitError, match="in the meantime"), atomic(target, overwrite=False) as file:
+    with (
+        pytest.raises(growkit.GrowkitError, match="in the meantime"),
+        atomic(target, overwrite=False) as file,
+    ):
         file.write_text("second")
         target.write_text("first")
     assert target.read_text() == "first"
@@ -183,11 +199,19 @@ def test_a_second_writer_is_refused_and_loses_the_first_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "folder", "names"),
-    [("0::/job/step", "job", "max current"), ("3:memory:/job/step", "memory/job", "limit_in_bytes usage_in_bytes")],
+    [
+        ("0::/job/step", "job", "max current"),
+        ("3:memory:/job/step", "memory/job", "limit_in_bytes usage_in_bytes"),
+    ],
 )
 def test_a_control_group_limits_the_memory(line, folder, names, tmp_path):
-    sizes = {f"{folder}/memory.{name}": size for name, size in zip(names.split(), ("900", "500"), strict=True)}
-    cached = {f"{folder}/memory.stat": "inactive_file 30\ntotal_inactive_file 30", "job/step/memory.max": "max"}
+    sizes = {
+        f"{folder}/memory.{name}": size for name, size in zip(names.split(), ("900", "500"), strict=True)
+    }
+    cached = {
+        f"{folder}/memory.stat": "inactive_file 30\ntotal_inactive_file 30",
+        "job/step/memory.max": "max",
+    }
     put(tmp_path, {"own": line, **sizes, **cached})
     assert list(limits._left_in_cgroups(tmp_path, tmp_path / "own")) == [430]
 

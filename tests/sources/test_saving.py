@@ -47,12 +47,11 @@ def test_a_library_model_reloads_by_name(make, tmp_path):
     assert output_difference(grown, loaded, x) == 0
 
 
-def test_a_library_model_that_was_altered_is_not_rebuilt_by_name(tmp_path):
+def test_a_library_model_that_was_altered_comes_back_altered(tmp_path):
     model = randomise(torchvision.models.resnet18(), X)
     model.maxpool = nn.Identity()
     growkit.save(growkit.expand(model, X, 2), tmp_path / "wide.safetensors")
-    with pytest.raises(growkit.GrowkitError, match="model="):
-        growkit.load(tmp_path / "wide.safetensors")
+    assert output_difference(model, growkit.load(tmp_path / "wide.safetensors"), X) < 1e-4
     assert output_difference(model, growkit.load(tmp_path / "wide.safetensors", model), X) < 1e-4
 
 

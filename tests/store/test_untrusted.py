@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -82,30 +83,36 @@ def mutated(draw, name):
 
 @settings(max_examples=60)
 @given(st.data())
-def test_damaged_metadata_gives_the_right_model_or_a_refusal(tmp_path_factory, data):
-    text = json.dumps(mutated(data.draw, "encoder-v1"), separators=(",", ":"))
+def test_damaged_metadata_is_refused_unless_nothing_changed(tmp_path_factory, data):
+    whole = stored("encoder-v1")["growkit"]
+    text = data.draw(
+        st.sampled_from([whole, json.dumps(mutated(data.draw, "encoder-v1"), separators=(",", ":"))])
+    )
     path = forge(tmp_path_factory.getbasetemp(), "encoder-v1", growkit=text)
-    try:
-        model = growkit.load(path, encoder())
-    except growkit.GrowkitError:
-        return
     right = growkit.load(FILES / "encoder-v1.safetensors", encoder())
-    assert output_difference(right, model, torch.randn(2, 3, 2)) == 0
+    with nullcontext() if text == whole else pytest.raises(growkit.GrowkitError, match="damaged"):
+        assert output_difference(right, growkit.load(path, encoder()), torch.randn(2, 3, 2)) == 0
 
 
 @pytest.mark.parametrize(("name", "make"), [("encoder-v1", encoder), ("resnet-v1", lambda: None)])
-@settings(max_examples=150)
-@given(st.data())
-def test_forged_metadata_can_change_nothing_but_numbers(tmp_path_factory, name, make, data):
-    path = forge(tmp_path_factory.getbasetemp(), name, mutated(data.draw, name))
-    try:
-        model = growkit.load(path, make())
-    except growkit.GrowkitError:
-        return
-    right = growkit.load(FILES / f"{name}.safetensors", make())
-    assert same_state(model.state_dict(), right.state_dict())
-    assert attributes.numbers(model).keys() == attributes.numbers(right).keys()
-    assert [type(module) for module in model.modules()] == [type(module) for module in right.modules()]
+def test_forged_metadata_can_change_nothing_but_numbers(tmp_path, name, make):
+    right, loaded = growkit.load(FILES / f"{name}.safetensors", make()), []
+
+    @settings(max_examples=150)
+    @given(st.data())
+    def check(data):
+        try:
+            model = growkit.load(forge(tmp_path, name, mutated(data.draw, name)), make())
+        except growkit.GrowkitError:
+            loaded.append(False)
+            return
+        loaded.append(True)
+        assert same_state(model.state_dict(), right.state_dict())
+        assert attributes.numbers(model).keys() == attributes.numbers(right).keys()
+        assert [type(module) for module in model.modules()] == [type(module) for module in right.modules()]
+
+    check()
+    assert set(loaded) == {True, False}
 
 
 @pytest.mark.parametrize(
