@@ -99,6 +99,26 @@ def dead_channels(model: nn.Module, inputs: Any, train_modules: Sequence[str] = 
     return dead
 
 
+def idle_parameters(model: nn.Module, inputs: Any) -> list[str]:
+    """Train the added blocks for three steps, and list their weights that never got a gradient."""
+    masks = growkit.new_entries(model)
+    added = {name: p for name, p in model.named_parameters() if masks[name].all()}
+    idle = {name for name, parameter in added.items() if parameter.ndim > 1}
+    torch.manual_seed(0)
+    for _ in range(STEPS):
+        outputs = [
+            t for t in output_tensors(Example.of(inputs).cloned().call(model.eval())) if t.requires_grad
+        ]
+        loss = torch.stack([(tensor * torch.randn_like(tensor)).sum() for tensor in outputs]).sum()
+        gradients = torch.autograd.grad(loss, list(added.values()), materialize_grads=True)
+        for (name, parameter), gradient in zip(added.items(), gradients, strict=True):
+            idle -= {name} if gradient.any() else set()
+            parameter.detach().sub_(gradient.sign(), alpha=1e-4)
+        if not idle:
+            break
+    return sorted(idle)
+
+
 def _expected(axis: AxisGrowth, alive: torch.Tensor) -> torch.Tensor:
     """Every new channel should be alive, except for the copy of a dead one."""
     expected = torch.ones_like(alive)

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from checks import dead_channels, output_difference
+from checks import dead_channels, idle_parameters, output_difference
 from torch import nn
 
 import growkit
@@ -26,7 +27,14 @@ Row = dict[str, Any]
 def measure(
     model: nn.Module, inputs: Any, then: Callable[[nn.Module], Row] | None = None, **options: Any
 ) -> Row:
-    """Exactness is measured here again, on inputs that `expand` has not seen."""
+    """Exactness is measured here again, on inputs that growkit has not seen."""
+    depth = measure_depth(model, inputs)
+    return {**_measure_width(model, inputs, then, options), "depth": depth}
+
+
+def _measure_width(
+    model: nn.Module, inputs: Any, then: Callable[[nn.Module], Row] | None, options: Row
+) -> Row:
     try:
         grown = growkit.expand(model, inputs, **{"channels": 8, **options})
     except NothingToGrowError as error:
@@ -51,6 +59,24 @@ def measure(
     row["dead"] = dead_channels(grown, inputs, trace_model(model, Example.of(inputs)).train_modules)
     is_exact = row["difference"] <= TOLERANCE or row["difference_float64"] < 1e-6
     return {"status": "wrong" if not is_exact else "dead" if row["dead"] else "ok", **row}
+
+
+def measure_depth(model: nn.Module, inputs: Any) -> Row:
+    """Two new blocks: are they exact on unseen inputs, do they learn, and does the saved model load?"""
+    try:
+        deep = growkit.deepen(model, inputs, 2)
+    except growkit.GrowkitError as error:
+        return {"status": "no blocks" if "no block list" in str(error) else "refused", "why": str(error)}
+    unseen = Example.of(inputs).fresh(seed=99)
+    with tempfile.TemporaryDirectory() as folder:
+        growkit.save(deep, folder)
+        is_native = Path(folder, "config.json").exists() and hasattr(model, "from_pretrained")
+        again = type(model).from_pretrained(folder) if is_native else growkit.load(folder, model)
+        difference = output_difference(model, again, unseen)
+    del again
+    idle = idle_parameters(deep, inputs)
+    status = "wrong" if difference > TOLERANCE else "dead" if idle else "ok"
+    return {"status": status, "difference": difference, "native": is_native, "dead": idle}
 
 
 def _reasons(groups: Sequence[Any]) -> list[list[Any]]:
@@ -88,4 +114,5 @@ def main(title: str, names: Sequence[str], one: Callable[[str], Row]) -> None:
         rows = read(title) | {name: row}
         (RESULTS / f"{title}.jsonl").write_text("".join(json.dumps(rows[key]) + "\n" for key in sorted(rows)))
         gc.collect()
-    print(dict(Counter(row["status"] for row in read(title).values())))
+    for part in (list(read(title).values()), [row.get("depth", row) for row in read(title).values()]):
+        print(dict(Counter(row["status"] for row in part)))

@@ -1,6 +1,8 @@
 """`growkit expand`."""
 
+import re
 import sys
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,30 @@ class _Strategy(click.Choice):
         return super().convert(value, parameter, context)
 
 
+class _Count(click.ParamType):
+    name = "count"
+
+    def convert(self, value: Any, parameter: click.Parameter | None, context: click.Context | None) -> int:
+        """A comma may only separate thousands: 1,5B would be 1.5 billion to some and 15 to others."""
+        form = r"(\d{1,3}(?:,\d{3})+|\d[\d_]{0,20}(?:\.\d{1,9})?(?:e\d{1,2})?) ?([kmbgt]?)"
+        if not (match := re.fullmatch(form, str(value).strip().lower(), re.ASCII)):
+            self.fail(f"{value!r} is not a number such as 200M, 1.5B or 3,000,000", parameter, context)
+        power = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}[match[2]]
+        return int(Decimal(re.sub("[,_]", "", match[1])).scaleb(power))
+
+
 @click.command()
 @click.argument("source")
 @click.option("-n", "--channels", type=click.IntRange(min=1), help="Channels to add to each hidden group.")
 @click.option("--ratio", type=float, help="Instead of --channels: the new width over the old, such as 1.5.")
+@click.option("--parameters", type=_Count(), help="Instead of either: the total to widen to, such as 200M.")
+@click.option("--blocks", type=click.IntRange(min=1), help="Blocks to add, before any widening.")
+@click.option(
+    "--where",
+    metavar="PLACE",
+    multiple=True,
+    help="For new blocks: even (the default), end, stages, or the name of a block to follow.",
+)
 @click.option(
     "--multiple-of", type=click.IntRange(min=1), default=1, help="Round new widths up to a multiple."
 )
@@ -42,7 +64,7 @@ class _Strategy(click.Choice):
     type=click.Choice([init for init in INITS if init != "gradmax"], case_sensitive=False),
     default="preserve",
     show_default=True,
-    help="How new weights start. Only random changes the function; zero never learns.",
+    help="How new weights start. random, and copy (for blocks), change the function; zero never learns.",
 )
 @click.option(
     "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seeds the new weights."
@@ -69,12 +91,17 @@ def expand(source: str, output: Path | None, dry_run: bool, **options: Any) -> N
 
     Without -o the result is written beside the input, with "-grown" in its name.
     """
-    if options["channels"] is not None and options["ratio"] is not None:
-        raise click.UsageError("give --channels or --ratio, not both")
-    if options["strategy"] == "widen" and not any(
-        options[k] for k in ("channels", "ratio", "outputs", "inputs")
+    if (
+        len(widths := [f"--{key}" for key in ("channels", "ratio", "parameters") if options[key] is not None])
+        > 1
     ):
-        raise click.UsageError("say how much to grow: --channels, --ratio, --outputs or --inputs")
+        raise click.UsageError(f"give {widths[0]} or {widths[1]}, not both")
+    if options["strategy"] == "widen" and not any(
+        options[k] for k in ("channels", "ratio", "parameters", "blocks", "where", "outputs", "inputs")
+    ):
+        raise click.UsageError(
+            "say how much to grow: --channels, --ratio, --parameters, --blocks, --outputs or --inputs"
+        )
 
     from growkit.api.checkpoint import expand_source
     from growkit.plan.request import Request

@@ -7,7 +7,9 @@ from growkit.errors import GrowkitError
 
 if TYPE_CHECKING:
     from growkit.api.carry import carry
+    from growkit.api.deepen import deepen
     from growkit.api.expand import expand, report
+    from growkit.api.freezing import freeze_old, new_entries
     from growkit.api.storage import load, save
     from growkit.couple.custom import register_rule
     from growkit.pipeline.analysis import analyze
@@ -24,8 +26,11 @@ __all__ = [
     "SparseGrow",
     "analyze",
     "carry",
+    "deepen",
     "expand",
+    "freeze_old",
     "load",
+    "new_entries",
     "register_rule",
     "report",
     "save",
@@ -39,6 +44,9 @@ _HOMES = {
     "SparseGrow": "sparse.sparsegrow",
     "analyze": "pipeline.analysis",
     "carry": "api.carry",
+    "deepen": "api.deepen",
+    "freeze_old": "api.freezing",
+    "new_entries": "api.freezing",
     "expand": "api.expand",
     "load": "api.storage",
     "register_rule": "couple.custom",

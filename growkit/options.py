@@ -3,7 +3,7 @@
 import pkgutil
 from pathlib import Path
 
-INITS = ("preserve", "random", "zero", "split", "gradmax")
+INITS = ("preserve", "random", "zero", "split", "gradmax", "copy")
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 # Each public file in steps/ is a kind of growth.
 STRATEGIES = tuple(

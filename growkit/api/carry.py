@@ -36,7 +36,7 @@ def carry(model: nn.Module, tensors: Any, fill: float | str = 0) -> Any:
             model, such as an AveragedModel, which is then grown in place and returned.
         fill: A number for the new entries, or "weights" for the grown model's own values, as an EMA needs.
 
-    Layers that lateral or in-depth growth added get an entry too.
+    Added layers and blocks get an entry too, and blocks that moved get their new names.
     """
     core = core_of(model)
     history = history_of(core)
@@ -72,13 +72,14 @@ def _grow_copy(copy: nn.Module, model: nn.Module, history: History) -> None:
 
 def _carried(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor], fill: float | str) -> Tensors:
     names, current = first_names(model), named_tensors(model)
-    carried, own, prefix = {}, {}, ""
+    carried, own, keys, prefix = {}, {}, {}, ""
     for key, tensor in tensors.items():
         name = key
-        while name not in names and _PREFIX.match(name):
+        while step.renamed(name) not in names and _PREFIX.match(name):
             name = name.partition(".")[2]
-        if name in names:
-            own[key], prefix = names[name], key.removesuffix(name)
+        if (renamed := step.renamed(name)) in names:
+            prefix = key.removesuffix(name)
+            own[key], keys[key] = names[renamed], prefix + renamed
         elif "." in key or tensor.ndim or len(tensors) == 1:
             raise RequestError(f"the model has no parameter or buffer named {key!r}")
         else:
@@ -93,13 +94,15 @@ def _carried(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor], 
     given = {name: tensors[key].detach() for key, name in own.items()}
     for key, name in own.items():
         if not isinstance(fill, str):
-            carried[key] = step.carry(name, tensors[key], fill)
+            carried[keys[key]] = step.carry(name, tensors[key], fill)
+        elif name in step.overwritten():
+            carried[keys[key]] = current[name].detach().to(given[name], copy=True)
         elif name not in step.tensors:
-            carried[key] = given[name].clone()
+            carried[keys[key]] = given[name].clone()
         else:
             if (scale := step.tensors[name].scaled_by) and scale not in given:
                 given[scale] = old_part(current[scale].detach(), step.tensors[scale])
-            carried[key] = grow_average(name, given, current[name], step)
+            carried[keys[key]] = grow_average(name, given, current[name], step)
     for name, parameter in step.added_parameters(model).items() if own else ():
         like = next((tensor for tensor in given.values() if tensor.is_floating_point()), parameter)
         value = parameter.detach().to(like, copy=True)

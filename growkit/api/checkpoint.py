@@ -49,7 +49,7 @@ def expand_source(
     force: bool = False,
     dry_run: bool = False,
 ) -> Result:
-    kind_of(request)
+    requests = _in_order(request)
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
     source = open_source(name, model, shapes, lazy=True)
@@ -65,10 +65,8 @@ def expand_source(
         if dtype:
             source.notes += _convert(core, getattr(torch, dtype))
         width = _output_width(core)
-        growth = prepare(core, replace(request, example=source.example, inplace=True))
+        growth = _grow(core, [replace(each, example=source.example, inplace=True) for each in requests])
         growth.report.notes[:0] = source.notes
-        with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
-            commit(core, growth)
         if dry_run and is_lazy(core):
             growth.confirm(core)
 
@@ -84,6 +82,39 @@ def expand_source(
     loader = f"{type(core).__name__}.from_pretrained" if is_native else "growkit.load"
     own_class = ", model=<your model at its original size>" if model and is_factory(model) else ""
     return Result(growth.report, output, f"{loader}({str(output)!r}{own_class})")
+
+
+def _in_order(request: Request) -> list[Request]:
+    """New blocks come first, so that a total of parameters counts them."""
+    requests = [request]
+    if request.blocks or request.where != ("even",):
+        is_alone = request.strategy in ("widen", "blocks") and not request.has_amount
+        is_copy = request.init == "copy"
+        deeper = Request(
+            strategy="blocks",
+            init="copy" if is_copy else "preserve",
+            blocks=request.blocks,
+            where=request.where,
+            strict=request.strict,
+        )
+        wider = replace(request, init="preserve" if is_copy else request.init, continues=True)
+        requests = [replace(request, strategy="blocks")] if is_alone else [deeper, wider]
+    for each in requests:
+        kind_of(each)
+    return requests
+
+
+def _grow(model: nn.Module, requests: list[Request]) -> Growth:
+    """The last growth, with a report of them all."""
+    reports: list[Report] = []
+    for request in requests:
+        growth = prepare(model, request)
+        for earlier in reports:
+            growth.report.take_in(earlier)
+        with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
+            commit(model, growth)
+        reports = [growth.report]
+    return growth
 
 
 def _output_width(model: nn.Module) -> int | None:

@@ -25,6 +25,7 @@ def expand(
     channels: int | None = None,
     *,
     ratio: float | None = None,
+    parameters: int | None = None,
     multiple_of: int = 1,
     outputs: int = 0,
     inputs: int = 0,
@@ -47,6 +48,7 @@ def expand(
             of `Example`, one for each way in which the model is called.
         channels: Channels to add to each hidden group, rounded up to the group's granularity.
         ratio: Instead of `channels`, the new width over the old.
+        parameters: Instead of either, the total number of parameters to widen to, at most.
         multiple_of: Round each grown width up to a multiple of this.
         outputs: Output classes or channels to add.
         inputs: Input channels or features to add.
@@ -66,6 +68,7 @@ def expand(
     """
     request = Request(
         *(channels, ratio, multiple_of, outputs, inputs, init, strategy, seed, only, skip, native),
+        parameters=parameters,
         example=Examples.of(example_inputs),
         strict=strict,
         inplace=inplace,

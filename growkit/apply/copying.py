@@ -13,9 +13,10 @@ from torch import nn
 
 from growkit.errors import RequestError, first_line
 from growkit.integrations.wrappers import unwrap
-from growkit.torch_private import copy_gradient_hooks
-from growkit.trace.attributes import walk
+from growkit.torch_private import buffers_of, copy_gradient_hooks, parameters_of
+from growkit.trace.attributes import is_config, owners, walk
 from growkit.trace.containers import contents
+from growkit.trace.lazy import LazyTensor
 from growkit.trace.tensors import like, named_tensors
 
 _DEPTH, _LENGTH = 6, 1000
@@ -48,13 +49,35 @@ def _reachable(value: Any, seen: set[int], depth: int = _DEPTH) -> Iterator[Any]
                 yield from _reachable(item, seen, depth - 1)
 
 
-def copy_with(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> nn.Module:
+def copy_part(model: nn.Module, part: nn.Module) -> nn.Module:
+    """A copy of one block, which shares with the model what the block does: its config, say."""
+    shared: dict[int, Any] = {id(o.thing): o.thing for o in owners(model) if is_config(o.thing)}
+    waiting = [model]
+    while waiting:
+        if (module := waiting.pop()) is not part and id(module) not in shared:
+            own = (*parameters_of(module).values(), *buffers_of(module).values())
+            shared |= {id(thing): thing for thing in (module, *own)}
+            waiting += module.children()
+    lazy = (tensor for tensor in named_tensors(part).values() if isinstance(tensor, LazyTensor))
+    twins = {id(t): LazyTensor.of(t.shape, t.dtype, t.device, partial(_made_anew, t)) for t in lazy}
+    return copy_with(part, {}, twins | shared)
+
+
+def _made_anew(tensor: LazyTensor) -> torch.Tensor:
+    return tensor.make().clone()
+
+
+def copy_with(
+    model: nn.Module, tensors: Mapping[str, torch.Tensor], given: Mapping[int, Any] | None = None
+) -> nn.Module:
     """A deep copy that takes `tensors` in place of their namesakes, so that each is allocated once.
 
-    `deepcopy` would leave a closure or a weak reference with the original's layers, and refuse an activation.
+    `given` has the copies of other objects, by their id. Plain `deepcopy` would leave a closure or a weak
+    reference with the original's layers, and refuse an activation.
     """
     current, modules = named_tensors(unwrap(model)), [module for _, module in walk(model)]
     memo: dict[int, Any] = {id(current[name]): like(current[name], data) for name, data in tensors.items()}
+    memo |= given or {}
     attributes = [value for module in modules for value in vars(module).values()]
     own = {id(value) for value in (*modules, *current.values())}
     own |= {id(value) for value in attributes if isinstance(value, dict | list | torch.Tensor)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 import torch
@@ -209,3 +209,24 @@ def _adopt(
     group["params"].append(parameter)
     group.get("param_names", []).append(name)
     return optimizer, group
+
+
+def keep_only(given: Any, parameters: Parameters, trained: Parameters, model: nn.Module) -> None:
+    """Drop the model's other parameters and their state, and take up `trained` ones that are missing."""
+    check_optimizer(given, parameters, Resizing())
+    everyone = _with_inner(given)
+    present = {parameter for optimizer in everyone for parameter in _parameters(optimizer)}
+    known = {name: parameter for name, parameter in parameters.items() if parameter in present}
+    # One that is missing and takes gradients was left out on purpose.
+    frozen = {name: p for name, p in trained.items() if name not in known and not p.requires_grad}
+    carry_optimizer(given, known, known | frozen, Resizing(), model)
+    tables, dropped = list(_tables(given)), set(parameters.values()) - set(trained.values())
+    for group in (group for optimizer in everyone for group in optimizer.param_groups):
+        kept = [parameter not in dropped for parameter in group["params"]]
+        for key in group.keys() & {"params", "param_names"}:
+            group[key][:] = compress(list(group[key]), kept)
+    for table in tables:
+        table.states = {
+            parameter: state for parameter, state in table.states.items() if parameter not in dropped
+        }
+        table.write()

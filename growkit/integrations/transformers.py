@@ -222,3 +222,9 @@ def warn_of_stock_saving(model: nn.Module, path: str = "", stacklevel: int = 3) 
             StockLoaderWarning,
             stacklevel,
         )
+
+
+def folder_of(model: Any) -> Path | None:
+    """Where `from_pretrained` found the model, if that is a folder."""
+    name = getattr(model, "name_or_path", "") if has_config(model) else ""
+    return Path(name) if name and Path(name).is_dir() else None

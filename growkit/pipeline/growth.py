@@ -14,6 +14,7 @@ from growkit.integrations.wrappers import copy_wrapped, refresh_wrappers, unwrap
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.examples import describe_examples, make_examples
 from growkit.pipeline.history import History, describe_inputs, history_of
+from growkit.pipeline.new_entries import slabs_of
 from growkit.pipeline.recognition import suggest_architecture
 from growkit.plan.request import Request
 from growkit.steps import Growth, Trial, kind_of
@@ -59,12 +60,19 @@ def commit(model: Model, growth: Growth) -> Model:
     name_new_classes(unwrap(grown))
     inputs = history.inputs if history.steps else describe_inputs(request.examples[0])
     examples = describe_examples((widen_example(e, step) for e in request.examples), history.examples)
+    new = slabs_of(step, unwrap(grown), history.new if request.continues else {})
     history = replace(
-        history, steps=(*history.steps, step), inputs=inputs, examples=examples, report=asdict(growth.report)
+        history,
+        new=new,
+        steps=(*history.steps, step),
+        inputs=inputs,
+        examples=examples,
+        report=asdict(growth.report),
     )
     history.attach(unwrap(grown))
     if request.optimizer is not None:
         core = unwrap(grown)
+        parameters = {step.renamed(name): parameter for name, parameter in parameters.items()}
         carry_optimizer(request.optimizer, parameters, dict(core.named_parameters()), step, core)
     # A transformers model that was widened by its config has been built from it already.
     if not (has_config(core) and request.native and not step.added(unwrap(grown))):

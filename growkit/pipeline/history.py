@@ -15,6 +15,7 @@ from torch import nn
 
 from growkit.errors import RequestError
 from growkit.limits import MAX_INPUT_ENTRIES
+from growkit.pipeline.new_entries import Slabs
 from growkit.steps import Step, decode_step
 from growkit.trace.example import Example
 
@@ -93,6 +94,8 @@ class History:
     report: dict[str, Any] | None = None
     # Every way of calling the model that a growth was given, as `describe_examples` writes them.
     examples: list[Any] = field(default_factory=list)
+    # The entries that the last growth added.
+    new: Slabs = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -100,6 +103,7 @@ class History:
             "steps": [{"kind": step.kind, **step.encode()} for step in self.steps],
             "inputs": self.inputs and [asdict(spec) for spec in self.inputs],
             "examples": self.examples,
+            "new": self.new,
         }
 
     @staticmethod
@@ -111,6 +115,7 @@ class History:
             [InputSpec(**spec) for spec in data["inputs"] or ()] or None,
             data.get("report"),
             list(data.get("examples", ())),
+            dict(data.get("new", ())),
         )
 
     def attach(self, model: nn.Module) -> None:

@@ -142,20 +142,30 @@ class Planner:
         least_growth, multiple = self._granularities.get(root, 1), self.request.multiple_of
         if self.whole_multiples:
             least_growth = self._granularities[root] = math.lcm(least_growth, root.size)
-        least = max(
-            math.ceil(exact(self._wanted(group), rate * least_growth * group.unit)) for group, rate in groups
-        )
-        for count in range(least, least + multiple):
+        counts = [exact(self._wanted(group), rate * least_growth * group.unit) for group, rate in groups]
+        least, most = math.ceil(max(counts)), math.floor(min(counts))
+        down = range(most, max(most - multiple, -1), -1)
+        for count in down if self.request.rounds_down else range(least, least + multiple):
             if all(
                 (group.width + count * least_growth * rate * group.unit) % multiple == 0
                 for group, rate in groups
             ):
                 return count * least_growth
+        if self.request.rounds_down and most < multiple:
+            return 0
         first = groups[0][0]
         raise RequestError(
             f"{first.name} is {first.width} wide and grows by multiples of {self.granularity(first)}, "
             f"so it can't become a multiple of {multiple}; skip it or choose another multiple"
         )
+
+    def growth_for(self, request: Request) -> dict[Any, int]:
+        """How each dimension would grow for other amounts, with the holds that are known by now."""
+        own, self.request = self.request, request
+        try:
+            return self.sizes.spread(self._amounts())
+        finally:
+            self.request = own
 
     def settle(self, part: Collection[Dim] | None = None, *, may_copy: bool = True) -> Fills:
         """Fix the amounts, holding what has no exact growth. `part` limits the roots that grow."""

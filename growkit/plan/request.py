@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from growkit.errors import RequestError
-from growkit.limits import MAX_AMOUNT
+from growkit.limits import MAX_AMOUNT, MAX_LAYERS
 from growkit.options import INITS
 from growkit.trace.example import Example, Examples
 
@@ -36,8 +36,15 @@ class Request:
     native: bool = True
     # Tensors whose old values may not be rewritten.
     protect: Sequence[str] = ()
+    # The total to widen to. It becomes a ratio whose widths are rounded down.
+    parameters: int | None = None
+    rounds_down: bool = False
     _: KW_ONLY
     # The rest belong to one call, and are not stored with the growth.
+    blocks: int | None = None
+    where: Sequence[str] = ("even",)
+    # It continues the model's last growth, whose entries stay new.
+    continues: bool = False
     example: Example | Examples = NO_EXAMPLE
     # Those of the model's earlier growths.
     earlier: Sequence[Example] = ()
@@ -51,14 +58,23 @@ class Request:
     loss: Callable[[nn.Module, Any], torch.Tensor] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("only", "skip", "protect"):
+        for name in ("only", "skip", "protect", "where"):
             value = getattr(self, name) or ()
-            object.__setattr__(self, name, (value,) if isinstance(value, str) else tuple(value))
+            texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+            if not all(isinstance(text, str) for text in texts):
+                raise RequestError(f"{name} must be a text or a list of texts; got {value!r:.60}")
+            object.__setattr__(self, name, texts)
         for name, least in (("channels", 1), ("multiple_of", 1), ("outputs", 0), ("inputs", 0), ("seed", 0)):
             if name != "channels" or self.channels is not None:
                 object.__setattr__(self, name, _whole(name, getattr(self, name), least))
             if name != "seed" and (getattr(self, name) or 0) > MAX_AMOUNT:
                 raise RequestError(f"{name} is past the limit of {MAX_AMOUNT:,}")
+        object.__setattr__(self, "where", self.where or ("even",))
+        for name in ("blocks", "parameters"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, _whole(name, _integer(getattr(self, name)), 1))
+        if (self.blocks or 0) > MAX_LAYERS:
+            raise RequestError(f"blocks is past the limit of {MAX_LAYERS:,}")
         if self.ratio is not None:
             if not isinstance(self.ratio, Real) or not 1 < self.ratio <= MAX_AMOUNT:
                 raise RequestError(
@@ -70,6 +86,8 @@ class Request:
             raise RequestError(f"unknown init {self.init!r}; choose from {', '.join(INITS)}")
         if self.channels is not None and self.ratio is not None:
             raise RequestError("give channels or ratio, not both")
+        if self.parameters is not None and (self.channels or self.ratio):
+            raise RequestError("give parameters or a width (channels or ratio), not both")
 
     def stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS}
@@ -84,20 +102,26 @@ class Request:
 
     @property
     def widens_hidden(self) -> bool:
-        return self.channels is not None or self.ratio is not None
+        return (self.channels, self.ratio, self.parameters) != (None, None, None)
 
     @property
     def is_exact(self) -> bool:
-        return self.init != "random"
+        return self.init not in ("random", "copy")
 
     def wanted(self, width: int) -> int:
         """The channels to add to a group of this width, before any rounding."""
         if self.ratio is not None:
-            return max(1, math.ceil(round(width * (self.ratio - 1), 6)))
+            amount = round(width * (self.ratio - 1), 6)
+            return math.floor(amount) if self.rounds_down else max(1, math.ceil(amount))
         return self.channels or 0
 
 
 OPTIONS = tuple(field.name for field in fields(Request) if not field.kw_only)
+
+
+def _integer(value: Any) -> Any:
+    """A total is often written as 2e8."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _whole(name: str, value: Any, least: int) -> int:

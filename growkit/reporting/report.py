@@ -56,6 +56,16 @@ class Report:
     def from_dict(data: dict[str, Any]) -> Report:
         return Report(**{**data, "groups": [GroupChange(**group) for group in data["groups"]]})
 
+    def take_in(self, earlier: Report) -> None:
+        """Cover the growth before this one too."""
+        self.parameters_before, self.difference = (
+            earlier.parameters_before,
+            max(self.difference, earlier.difference),
+        )
+        self.description = "\n".join(filter(None, (earlier.description, self.description)))
+        self.init = earlier.init if earlier.init == "copy" else self.init
+        self.notes[:0] = earlier.notes
+
     def __str__(self) -> str:
         text = io.StringIO()
         Console(file=text, width=100).print(self)
@@ -75,7 +85,11 @@ class Report:
             yield Text(f"Paths: {some(self.paths, 6)}")
         share = self.parameters_after / max(self.parameters_before, 1) - 1
         yield Text(f"Parameters: {self.parameters_before:,} -> {self.parameters_after:,} ({share:+.1%})")
-        verdict = "not exact: random init changes the function" if self.init == "random" else "exact"
+        verdict = (
+            f"not exact: {self.init} init changes the function"
+            if self.init in ("random", "copy")
+            else "exact"
+        )
         yield Text(f"Output difference: {self.difference:.1e} of the output's scale ({verdict})")
         if self.stored_difference is not None:
             yield Text(f"After rounding to the stored dtype: {self.stored_difference:.1e}")

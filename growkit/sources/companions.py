@@ -13,6 +13,7 @@ from torch import nn
 
 from growkit.errors import CheckpointError, some
 from growkit.integrations.hub import STALE_FOLDERS, TOKENIZER_FILES, WEIGHT_FILES
+from growkit.pipeline.new_entries import SIDECAR
 from growkit.sources.weights import read_json, read_weights
 
 # These describe other weights or their training; code is not passed on.
@@ -30,7 +31,7 @@ def copy_companions(weights: list[Path], target: Path, widths: tuple[Any, Any] =
     modules = _sentence_modules(source)
     for path, is_kept in _sorted_out(source, source, modules):
         name = path.relative_to(source)
-        if path in weights or (target / name).exists() or str(name).lower() == "config.json":
+        if path in weights or (target / name).exists() or str(name).lower() in ("config.json", SIDECAR):
             continue
         if is_kept:
             (target / name).parent.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,7 @@ from growkit.integrations.transformers import (
     write_generation_config,
 )
 from growkit.pipeline.history import Architecture, History
+from growkit.pipeline.new_entries import read_sidecar
 from growkit.sources import differences
 from growkit.sources.architectures import within
 from growkit.sources.differences import computes_the_same
@@ -62,7 +63,7 @@ def read_pretrained(settings: dict[str, Any], tensors: Tensors, folder: Path) ->
     ]
     if listed := [f"{what}: {some(sorted(keys), 3)}" for what, keys in problems.items() if keys]:
         raise CheckpointError(f"the weights don't fit {folder / 'config.json'}; {'; '.join(listed)}")
-    History(describe(model, History()), confirmed=True).attach(model)
+    History(describe(model, History()), confirmed=True, new=read_sidecar(folder)).attach(model)
     unused = sorted(info["unexpected_keys"])
     return model, [f"{kind.__name__} has no place for these, so they are left out: {some(unused)}"] * bool(
         unused
@@ -76,9 +77,7 @@ def describe(model: Any, history: History) -> Architecture | None:
     holder = nn.Module()
     holder.config = copy.deepcopy(model.config)
     for step in reversed(history.steps):
-        for path, (old, _) in step.attributes.items():
-            if path.startswith("config."):
-                attributes.write(holder, path, old)
+        step.revert_config(holder)
     options = {"config": without_code(json.loads(holder.config.to_json_string(use_diff=False)))}
     if model.can_generate():
         options["generation_config"] = json.loads(model.generation_config.to_json_string())

@@ -42,6 +42,7 @@ def replay(
                 step = step.without({*misfits, *(path for path in step.hooked() if path in edits.outdated)})
                 passed_over += misfits
             _check_attributes(model, step)
+            _check_total(step.least_size(model), stored)
             step.install(model, _resized(model, step, stored))
             if step.added(model):
                 _check_total(count_parameters(model), stored)

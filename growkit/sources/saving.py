@@ -13,6 +13,7 @@ from growkit.errors import Attempt, CheckpointError
 from growkit.integrations.transformers import has_config, write_generation_config
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import History, history_of
+from growkit.pipeline.new_entries import write_sidecar
 from growkit.pipeline.recognition import suggest_architecture
 from growkit.sources import pretrained, rebuilding
 from growkit.sources.differences import edits_to_grown_parts, same_weights
@@ -55,7 +56,9 @@ def write(
             return False
         staged.mkdir()
         is_native = has_config(core) and not extras and pretrained.write_pretrained(core, staged)
-        if not is_native:
+        if is_native:
+            write_sidecar(staged, (history_of(core) or History()).new)
+        else:
             shutil.rmtree(staged)
             staged.mkdir()
             # Under this name from_pretrained finds no weights, and so can't build a wrong model.

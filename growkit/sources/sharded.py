@@ -21,7 +21,8 @@ from growkit.integrations.transformers import (
     write_generation_config,
 )
 from growkit.limits import check_memory
-from growkit.pipeline.history import History
+from growkit.pipeline.history import History, history_of
+from growkit.pipeline.new_entries import write_sidecar
 from growkit.sources.architectures import within
 from growkit.sources.pretrained import describe, read_generation_config
 from growkit.sources.weights import read_json, shards_of
@@ -86,6 +87,24 @@ def open_lazily(index: Path) -> Any:
     return model
 
 
+def _shards_like(places: dict[str, str], tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+    """The same shards for the same keys; with new blocks, further shards of the same size."""
+    if places.keys() == tensors.keys():
+        return places
+    sizes = {key: tensor.numel() * tensor.itemsize for key, tensor in tensors.items()}
+    limit = sum(size for key, size in sizes.items() if key in places) / len(set(places.values()))
+    shards: list[list[str]] = [[]]
+    for key, size in sizes.items():
+        if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > limit:
+            shards.append([])
+        shards[-1].append(key)
+    return {
+        key: f"model-{n:05}-of-{len(shards):05}.safetensors"
+        for n, keys in enumerate(shards, 1)
+        for key in keys
+    }
+
+
 def write_lazily(
     model: Any,
     source: Path,
@@ -96,7 +115,9 @@ def write_lazily(
     """Write shards like those of the index `source`. `confirm` gets the model as rebuilt from them."""
     if is_safetensors(target) or not fits_config(model):
         raise NeedsMemory("the result is not an ordinary transformers folder")
-    places, tensors = {key: shard.name for key, shard in _places(source).items()}, named_tensors(model)
+    tensors, first = named_tensors(model), first_names(model)
+    stored = {first[key]: tensors[first[key]] for key in model.state_dict()}
+    places = _shards_like({key: shard.name for key, shard in _places(source).items()}, stored)
     sizes: Counter[str] = Counter()
     for key, shard in places.items():
         sizes[shard] += tensors[key].numel() * tensors[key].itemsize
@@ -112,5 +133,6 @@ def write_lazily(
         config.dtype = max(tensors.values(), key=lambda tensor: tensor.numel()).dtype
         config.save_pretrained(folder)
         write_generation_config(model, folder)
+        write_sidecar(folder, (history_of(model) or History()).new)
         complete(folder)
         confirm(open_lazily(folder / INDEX))

@@ -8,7 +8,7 @@ from torch import nn
 from growkit.plan.request import matching
 from growkit.sparse.gate import Gate
 from growkit.sparse.pruner import Pruner, cutoff
-from growkit.sparse.statistics import freeze_statistics, thaw_statistics, tracking_norms
+from growkit.sparse.statistics import keep_statistics, tracking_norms
 from growkit.steps import Step
 from growkit.steps.widen import Widen
 
@@ -54,10 +54,9 @@ class Freezer:
         return left
 
     def freeze_statistics(self, frozen: bool) -> None:
-        thaw_statistics(self.model)
-        self.has_frozen_statistics = frozen and bool(tracking_norms(self.model))
-        if frozen:
-            freeze_statistics(self.model)
+        norms = tracking_norms(self.model) if frozen else []
+        keep_statistics(self.model, norms)
+        self.has_frozen_statistics = bool(norms)
 
     def release(self) -> None:
         for gate in self.gates.values():

@@ -25,9 +25,10 @@ def tracking_norms(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if getattr(module, "track_running_stats", False) is True]
 
 
-def freeze_statistics(model: nn.Module) -> None:
-    """From now on these layers train as they predict, whatever `model.train()` says."""
-    for module in tracking_norms(model):
+def keep_statistics(model: nn.Module, norms: Iterable[nn.Module]) -> None:
+    """These norms, and no others of the model, train as they predict, whatever `model.train()` says."""
+    thaw_statistics(model)
+    for module in norms:
         module.register_forward_pre_hook(_use_running_statistics)
 
 

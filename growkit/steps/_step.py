@@ -15,6 +15,7 @@ from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
 from growkit.plan.request import Request
 from growkit.plan.resizing import Resizing
+from growkit.trace import attributes
 from growkit.trace.example import Example
 
 if TYPE_CHECKING:
@@ -78,6 +79,24 @@ class Step(Resizing, ABC):
     def describe(self) -> str:
         """A line for the report."""
         return ""
+
+    def renamed(self, name: str) -> str:
+        """The name that a tensor has after the step."""
+        return name
+
+    def overwritten(self) -> list[str]:
+        """Tensors that get new values and keep their shape."""
+        return []
+
+    def least_size(self, model: nn.Module) -> int:
+        """How many numbers `install` would add at least, so that a file can't ask for absurdly many."""
+        return 0
+
+    def revert_config(self, holder: nn.Module) -> None:
+        """Take the step out of `holder.config`."""
+        for path, (old, _) in self.attributes.items():
+            if path.startswith("config."):
+                attributes.write(holder, path, old)
 
     def replanned(self, model: nn.Module, example: Example) -> Self:
         """The same step for another class with the same weights."""

@@ -22,6 +22,7 @@ from growkit.errors import (
 from growkit.plan.planner import Planner, first_plan
 from growkit.plan.request import Request
 from growkit.plan.resizing import AxisGrowth, Fill, Resizing, Run, TensorGrowth
+from growkit.plan.sizing import alignment_notes, plan_for
 from growkit.reporting.report import GroupChange
 from growkit.steps._step import Step, count
 from growkit.steps._trial import Growth, Trial
@@ -52,16 +53,18 @@ class Widen(Step):
     @classmethod
     def check(cls, request: Request) -> None:
         if not request.has_amount:
-            raise RequestError("say how much to grow: channels, ratio, outputs or inputs")
+            raise RequestError("say how much to grow: channels, ratio, parameters, outputs or inputs")
+        if request.init == "copy":
+            raise RequestError('init="copy" is for new blocks; copies of channels are init="split"')
         if (request.init == "gradmax") != (request.batches is not None):
             raise RequestError('init="gradmax" and batches= go together')
 
     @classmethod
     def propose(cls, trial: Trial) -> Growth:
         request = trial.request
-        planner, plan = first_plan(trial.model, trial.trace, request, trial.notes)
+        planner, plan = plan_for(trial.model, trial.trace, request, trial.notes)
         while plan.tensors:
-            step = cls._of(plan, request)
+            step = cls._of(plan, planner.request)
             tensors = trial.grow(step)
             is_calibrated = request.init not in ("random", "zero")
             found = trial.difference(
@@ -72,7 +75,8 @@ class Widen(Step):
                     with trial.installed(step, tensors) as grown:
                         batches = [map_tensors(batch, raised) for batch in request.batches]
                         maximise_gradient(grown, step, tensors, batches, request.loss or cross_entropy)
-                trial.notes += [*planner.notes, *_training_notes(trial, planner, step)]
+                trial.notes += planner.notes + _training_notes(trial, planner, step)
+                trial.notes += alignment_notes(trial.model, planner)
                 held = {layer for group in planner.groups if group.dim.hold for layer in group.layers}
                 return trial.growth(step, tensors, found, _changes(planner), held)
             del tensors

@@ -1,0 +1,154 @@
+"""Find the blocks that can be repeated, and choose the places for new ones."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from growkit.couple.coupler import couple
+from growkit.couple.values import Coupling
+from growkit.errors import NothingToGrowError, RequestError, some
+from growkit.plan.identity import Identity, identity_of
+from growkit.plan.request import Request, matching
+from growkit.torch_private import children_of
+from growkit.trace.attributes import join
+from growkit.trace.graph import Trace
+
+PLACES = ("even", "end", "stages")
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    path: str
+    # Its list, and its place there.
+    parent: str
+    position: int
+    module: nn.Module
+    # None if no constants make it the identity.
+    identity: Identity | None
+
+    @property
+    def form(self) -> tuple[object, ...]:
+        shapes = ((name, parameter.shape) for name, parameter in self.module.named_parameters())
+        return (self.parent, type(self.module), *shapes)
+
+
+def block_lists(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, list[nn.Module]]:
+    """Containers with neighbours of one class, or a single child, that have layers inside."""
+    lists = {}
+    for path, module in modules:
+        if isinstance(module, nn.ModuleList | nn.Sequential):
+            children = list(children_of(module).values())
+            if len(set(map(id, children))) == len(children) and any(
+                _is_block(children, i) for i in range(len(children))
+            ):
+                lists[path] = children
+    return lists
+
+
+def _is_block(children: list[nn.Module], position: int) -> bool:
+    neighbours = [*children[max(position - 1, 0) : position], *children[position + 1 : position + 2]]
+    child = children[position]
+    is_repeated = not neighbours or any(type(neighbour) is type(child) for neighbour in neighbours)
+    return is_repeated and bool(children_of(child)) and any(True for _ in child.parameters())
+
+
+def _shape_keeping(trace: Trace, coupling: Coupling) -> Iterator[tuple[int, Block]]:
+    modules = dict(trace.modules)
+    for parent, children in block_lists(trace.modules).items():
+        for position, name in enumerate(children_of(modules[parent])):
+            path = join(parent, name)
+            if (
+                not _is_block(children, position)
+                or path not in trace.calls
+                or not trace.calls[path][0].outputs
+            ):
+                continue
+            inputs, (output, *_) = trace.calls[path][0]
+            result = coupling.values[output]
+            sources = [coupling.values[node] for node in inputs if node.meta["shape"] == output.meta["shape"]]
+            found = (identity_of(coupling, path, source, result) for source in sources)
+            if sources:
+                yield (
+                    result.order,
+                    Block(path, parent, position, children[position], next(filter(None, found), None)),
+                )
+
+
+def find_blocks(trace: Trace, request: Request) -> list[Block]:
+    """Those that a new block may be a copy of, in the order in which they run."""
+    found = [block for _, block in sorted(_shape_keeping(trace, couple(trace)), key=lambda item: item[0])]
+    if not found:
+        raise NothingToGrowError(
+            "the model has no block list: a ModuleList or Sequential of like modules that keep a shape"
+        )
+    residual = [block for block in found if block.identity]
+    if request.is_exact and not residual:
+        raise NothingToGrowError(
+            f"no weights make a copy of {some([block.path for block in found], 2)} return its input and "
+            "still learn: that takes a residual sum whose branch does not end in a ReLU; "
+            'init="copy" stacks blocks without keeping the function'
+        )
+    blocks = _at_one_level(residual or found)
+    # A first block often has something that the others share, such as a table of position biases.
+    last = {(block.parent, type(block.module), _output_shape(trace, block)): block.form for block in blocks}
+    blocks = [block for block in blocks if block.form in last.values()]
+    paths = [block.path for block in found]
+    skipped, chosen = matching(request.skip, paths), matching(request.only, paths)
+    if not (blocks := [b for b in blocks if b.path not in skipped and (not chosen or b.path in chosen)]):
+        raise NothingToGrowError("no block is left to repeat")
+    return blocks
+
+
+def _output_shape(trace: Trace, block: Block) -> tuple[int, ...]:
+    return tuple(trace.calls[block.path][0].outputs[0].meta["shape"])
+
+
+def _at_one_level(blocks: list[Block]) -> list[Block]:
+    """A stage has blocks inside it; a block that is repeated may have its two halves."""
+    counts, dropped = Counter(block.parent for block in blocks), set()
+    for outer in blocks:
+        inside = [block.path for block in blocks if block.path.startswith(f"{outer.path}.")]
+        dropped |= (
+            set(inside)
+            if counts[outer.parent] > 1 and len(inside) <= 2
+            else {outer.path}
+            if inside
+            else set()
+        )
+    return [block for block in blocks if block.path not in dropped]
+
+
+def choose_places(blocks: list[Block], request: Request) -> dict[Block, int]:
+    """How many new blocks come after each."""
+    where, count = request.where, request.blocks or len(request.where)
+    if where == ("end",):
+        return {blocks[-1]: count}
+    if where == ("stages",):
+        return dict.fromkeys({block.parent: block for block in blocks}.values(), count)
+    if where != ("even",):
+        by_path = {block.path: block for block in blocks}
+        if unknown := [name for name in where if name not in by_path]:
+            raise RequestError(
+                f"where is {', '.join(PLACES)}, or blocks to insert after; {unknown[0]!r} is none of them. "
+                f"The blocks that can be repeated are {some(list(by_path), 6)}"
+            )
+        if count < len(where):
+            raise RequestError(f"{count} new block(s) can't go to {len(where)} places")
+        blocks = [by_path[name] for name in where]
+    return Counter(blocks[math.ceil((number + 1) * len(blocks) / count) - 1] for number in range(count))
+
+
+def choose_sources(blocks: list[Block], places: dict[Block, int], is_exact: bool) -> dict[Block, list[Block]]:
+    """The blocks to copy after each place: as many as are needed of the like ones that end there."""
+    alike: dict[object, list[Block]] = defaultdict(list)
+    sources = {}
+    for block in blocks:
+        alike[block.form].append(block)
+        if block in places:
+            # The gain of a post-norm block's last norm has to move to the last of its copies.
+            run = [block] if is_exact and block.identity and block.identity.last_norm else alike[block.form]
+            sources[block] = [run[index % len(run)] for index in range(-places[block], 0)]
+    return sources

@@ -1,0 +1,107 @@
+"""Widen to a number of parameters, in widths that hardware and quantisation formats like."""
+
+from dataclasses import replace
+from math import prod
+
+from torch import nn
+
+from growkit.couple.expressions import Expressions
+from growkit.errors import RequestError
+from growkit.integrations.transformers import has_config
+from growkit.limits import MAX_AMOUNT
+from growkit.plan.planner import Planner, first_plan
+from growkit.plan.request import Request
+from growkit.plan.resizing import Resizing
+from growkit.trace.graph import Trace
+from growkit.trace.tensors import count_parameters
+
+_LIKED = {
+    256: "llama.cpp's K-quantisations need",
+    64: "fast attention and matrix kernels like",
+    32: "llama.cpp's quantisations need",
+    8: "tensor cores need",
+}
+# A rounder size is taken if it gets this near the total, and has this share of the gain of the nearest size.
+_NEAR, _GAIN = 0.9, 0.7
+
+
+def plan_for(model: nn.Module, trace: Trace, request: Request, notes: list[str]) -> tuple[Planner, Resizing]:
+    if request.parameters is None:
+        return first_plan(model, trace, request, notes)
+    target, before = request.parameters, count_parameters(model)
+    if target <= before:
+        raise RequestError(f"the model has {before:,} parameters already, and parameters is the new total")
+    # Not a whole multiple, at which more would grow than at any other ratio.
+    planner, _ = first_plan(model, trace, replace(request, parameters=None, ratio=1.1), [])
+    sizer = _Sizer(planner, before, target)
+    multiples = [
+        m
+        for m in _LIKED
+        if request.multiple_of == 1 and has_config(model) and not any(w % m for w in sizer.widths)
+    ]
+    options = [sizer.largest(multiple) for multiple in (*multiples, request.multiple_of)]
+    if (finest := options[-1][0]) == before:
+        least = sizer.total(replace(planner.request, ratio=1 + 1e-6, rounds_down=False))
+        raise RequestError(f"no even widening fits in {target:,} parameters; one of {least:,} does")
+    enough = min(finest, max(_NEAR * target, before + _GAIN * (finest - before)))
+    chosen = next(option for total, option in options if total >= enough)
+    while True:
+        attempt: list[str] = []
+        planner, plan = first_plan(model, trace, chosen, attempt)
+        if _Sizer(planner, before, target).total(chosen) <= target:
+            notes += attempt
+            return planner, plan
+        chosen = replace(chosen, ratio=1 + 0.97 * ((chosen.ratio or 1) - 1))
+
+
+class _Sizer:
+    def __init__(self, planner: Planner, before: int, target: int) -> None:
+        self.planner, self.before, self.target = planner, before, target
+        self.leaves = [leaf for leaf in planner.coupling.leaves.values() if leaf.trainable]
+        self.widths = [
+            group.width
+            for group in planner.groups
+            if not group.dim.hold and group.dim not in planner.exact_amounts
+        ]
+
+    def total(self, request: Request) -> int:
+        value, growth = Expressions(self.planner.coupling).value, self.planner.growth_for(request)
+        gains = (
+            prod(value(axis, growth) for axis in leaf.axes) - prod(axis.size for axis in leaf.axes)
+            for leaf in self.leaves
+        )
+        return self.before + sum(gains)
+
+    def largest(self, multiple: int) -> tuple[int, Request]:
+        """By bisection on the ratio. Widths are rounded down, so that coarse groups wait for their turn."""
+        base = replace(self.planner.request, multiple_of=multiple, rounds_down=True)
+        low, high = 1 + 1e-9, 2.0
+        while self.total(replace(base, ratio=high)) <= self.target:
+            if 2 * high * max(self.widths) > MAX_AMOUNT:
+                raise RequestError(f"{self.target:,} parameters need widths past the limit of {MAX_AMOUNT:,}")
+            low, high = high, 2 * high
+        while (high - low) * max(self.widths) > 0.25:
+            middle = (low + high) / 2
+            low, high = (
+                (middle, high) if self.total(replace(base, ratio=middle)) <= self.target else (low, middle)
+            )
+        return self.total(chosen := replace(base, ratio=low)), chosen
+
+
+def alignment_notes(model: nn.Module, planner: Planner) -> list[str]:
+    """For a model that has a config, and so is likely to be converted and served."""
+    grown = [g for g in planner.groups if g.dim in planner.growth and g.dim not in planner.exact_amounts]
+    widths = {group.width + planner.growth[group.dim] * group.unit for group in grown}
+    lost = [m for m in (8, 32, 256) if not any(g.width % m for g in grown) and any(w % m for w in widths)]
+    if not lost or not has_config(model):
+        return []
+    multiple = lost[0]
+    try:
+        growth = planner.growth_for(replace(planner.request, multiple_of=multiple))
+    except RequestError:
+        return []
+    nearest = sorted({group.width + growth.get(group.dim, 0) * group.unit for group in grown})
+    return [
+        f"a width of {min(w for w in widths if w % multiple)} is no longer a multiple of {multiple}, which "
+        f"{_LIKED[multiple]}; --multiple-of {multiple} gives {', '.join(map(str, nearest[:4]))}"
+    ]

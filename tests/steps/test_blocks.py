@@ -1,0 +1,181 @@
+"""`deepen`."""
+
+import pytest
+import timm
+import torch
+import torchvision
+from checks import idle_parameters, output_difference, randomise
+from click.testing import CliRunner
+from growkit.cli.main import growkit as command
+from support import Net, mlp, same_state
+from sweep_transformers import tiny
+from torch import nn
+from torch.testing import assert_close
+
+import growkit
+from growkit.sources.examples import example_for
+
+X = torch.randn(8, 4, generator=torch.Generator().manual_seed(1))
+
+
+class Block(nn.Module):
+    def __init__(self, last=nn.Identity):
+        super().__init__()
+        self.branch = nn.Sequential(nn.LayerNorm(6), *mlp(6, 9, 6), last())
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+def stack(count=4, block=Block):
+    blocks = nn.Sequential(*(block() for _ in range(count)))
+    return Net(
+        lambda m, x: m.out(m.blocks(m.stem(x))), stem=nn.Linear(4, 6), blocks=blocks, out=nn.Linear(6, 2)
+    )
+
+
+def sources(old, new):
+    """For each block of the deeper model, the old block with its first weights."""
+    firsts = [block.branch[1].weight for block in old.blocks]
+    return [next(i for i, w in enumerate(firsts) if torch.equal(w, b.branch[1].weight)) for b in new.blocks]
+
+
+@pytest.mark.parametrize(
+    ("options", "order"),
+    [
+        ({"blocks": 2}, [0, 1, 1, 2, 3, 3]),
+        ({"blocks": 1}, [0, 1, 2, 3, 3]),
+        ({"blocks": 2, "where": "end"}, [0, 1, 2, 3, 2, 3]),
+        ({"blocks": 6, "where": "end"}, [0, 1, 2, 3, 2, 3, 0, 1, 2, 3]),
+        ({"where": ["blocks.0", "blocks.2"]}, [0, 0, 1, 2, 2, 3]),
+        ({"blocks": 2, "where": "blocks.2"}, [0, 1, 2, 1, 2, 3]),
+        ({"blocks": 1, "skip": "blocks.3"}, [0, 1, 2, 2, 3]),
+    ],
+)
+@pytest.mark.parametrize("init", ["preserve", "copy"])
+def test_places(options, order, init):
+    model = stack()
+    deep = growkit.deepen(model, X, init=init, **options)
+    assert (sources(model, deep), len(model.blocks)) == (order, 4)
+    assert torch.equal(deep(X), model(X)) == (init == "preserve") == ("(exact)" in str(growkit.report(deep)))
+    assert idle_parameters(deep, X) == []
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: mlp(4, 6, 2), {"blocks": 1}, "no block list"),
+        (lambda: stack(block=lambda: Block(nn.ReLU)), {"blocks": 1}, 'init="copy"'),
+        (stack, {}, "how many"),
+        (stack, {"blocks": 0}, "at least 1"),
+        (stack, {"blocks": 10**9}, "limit"),
+        (stack, {"blocks": 1, "where": "middle"}, "blocks.0"),
+        (stack, {"blocks": 1, "where": 3}, "list of texts"),
+        (stack, {"blocks": 1, "init": "split"}, "preserve or copy"),
+    ],
+)
+def test_refusals(make, options, message):
+    with pytest.raises(growkit.GrowkitError, match=message):
+        growkit.deepen(make(), X, **options)
+
+
+def test_a_loop_over_a_stored_count_follows_and_one_over_a_literal_is_refused():
+    def make(count):
+        def forward(m, x):
+            x = m.stem(x)
+            for index in range(count(m)):
+                x = m.blocks[index](x)
+            return x
+
+        return Net(forward, stem=nn.Linear(4, 6), blocks=nn.ModuleList([Block(), Block()]), num_layers=2)
+
+    assert growkit.deepen(make(lambda m: m.num_layers), X, 3).num_layers == 5
+    with pytest.raises(growkit.GrowkitError, match="no block can be repeated"):
+        growkit.deepen(make(lambda m: 2), X, 1)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_optimizer_and_an_average_follow_blocks_that_move(inplace):
+    model = stack()
+    optimizer = torch.optim.Adam(model.parameters())
+    average = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    before = model(X)
+    before.sum().backward()
+    optimizer.step()
+    moment = optimizer.state[model.blocks[3].branch[1].weight]["exp_avg"]
+    deep = growkit.deepen(model, X, where="blocks.0", optimizer=optimizer, inplace=inplace)
+    assert optimizer.state[deep.blocks[4].branch[1].weight]["exp_avg"] is moment
+    assert set(optimizer.param_groups[0]["params"]) == set(deep.parameters())
+    deep.load_state_dict(growkit.carry(deep, average, "weights"))
+    assert_close(deep(X), before)
+
+
+def test_a_chain_of_growths_reloads(tmp_path):
+    model = stack()
+    grown = growkit.deepen(growkit.expand(growkit.deepen(model, X, 2), X, 2), X, 1, where="blocks.0")
+    growkit.save(grown, tmp_path / "deep.safetensors")
+    loaded = growkit.load(tmp_path / "deep.safetensors", stack())
+    assert same_state(loaded.state_dict(), grown.state_dict())
+    assert_close(loaded(X), model(X))
+
+
+def test_a_resnet_by_stage(tmp_path):
+    x = torch.randn(2, 3, 32, 32)
+    model = randomise(torchvision.models.resnet18(), x)
+    deep = growkit.deepen(model, x, 1, where="stages")
+    assert [len(getattr(deep, f"layer{stage}")) for stage in range(1, 5)] == [3] * 4
+    assert not deep.layer2[2].bn2.weight.any() and deep.layer2[2].conv2.weight.all()
+    growkit.save(deep, tmp_path / "deep.safetensors")
+    assert output_difference(model, growkit.load(tmp_path / "deep.safetensors"), x) == 0
+
+
+def test_timms_feature_info_follows():
+    model, x = timm.create_model("test_vit").eval(), torch.randn(1, 3, 160, 160)
+    deep = growkit.deepen(model, x, 2)
+    assert [entry["module"] for entry in deep.feature_info] == [
+        f"blocks.{i}" for i in range(len(deep.blocks))
+    ]
+
+
+def trained(name):
+    model = tiny(name)
+    return randomise(model, example := example_for(model)), example
+
+
+@pytest.mark.parametrize("name", ["Gemma2ForCausalLM", "GPT2LMHeadModel", "T5ForConditionalGeneration"])
+def test_stock_transformers_generates_the_same_with_its_cache(name, tmp_path):
+    model, example = trained(name)
+    model.generation_config.decoder_start_token_id = 1
+    deep = growkit.deepen(model, example, 3)
+    growkit.save(deep, tmp_path / "deep")
+    ids, stock = example.kwargs["input_ids"][:, :-1], type(model).from_pretrained(tmp_path / "deep")
+    texts = [each.generate(ids, max_new_tokens=6, do_sample=False).tolist() for each in (model, deep, stock)]
+    assert texts[0] == texts[1] == texts[2]
+    assert stock.num_parameters() == deep.num_parameters() > model.num_parameters()
+    growkit.save(deep, tmp_path / "deep.safetensors")
+    assert output_difference(model, growkit.load(tmp_path / "deep.safetensors"), example) == 0
+
+
+def test_post_norm_blocks_are_exact_too():
+    model, example = trained("BertForMaskedLM")
+    average = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    deep = growkit.deepen(model, example, 3)
+    assert output_difference(model, deep, example.fresh()) < 1e-5
+    deep.load_state_dict(growkit.carry(deep, average, "weights"))
+    assert output_difference(model, deep, example) < 1e-5
+    assert idle_parameters(deep, example) == []
+
+
+@pytest.mark.parametrize("shard", ["100KB", "1GB"])
+def test_the_command_deepens_and_widens_at_once(shard, tmp_path):
+    model, example = trained("Qwen2ForCausalLM")
+    model.save_pretrained(tmp_path / "old", max_shard_size=shard)
+    arguments = ["expand", str(tmp_path / "old"), "--blocks", "2", "-n", "8", "-o", str(tmp_path / "new")]
+    done = CliRunner().invoke(command, arguments, catch_exceptions=False)
+    assert "Added 2 block(s)" in done.output and "into memory" not in done.output
+    grown = type(model).from_pretrained(tmp_path / "new")
+    assert (len(grown.config.layer_types), grown.config.intermediate_size) == (4, 88)
+    assert output_difference(model, grown, example) < 1e-5
+    new = growkit.new_entries(grown)
+    assert new["model.layers.1.mlp.up_proj.weight"].all()
+    assert sum(int((~mask).sum()) for mask in new.values()) == model.num_parameters()
