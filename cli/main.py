@@ -6,7 +6,10 @@ from typing import Any
 
 import click
 from growkit.cli.expand import expand
+from growkit.cli.export import export
 from growkit.cli.inspect import inspect
+from growkit.cli.learn import learn
+from growkit.cli.predict import predict
 from growkit.cli.report import report
 from growkit.cli.reproduce import reproduce
 from growkit.cli.run import run
@@ -31,7 +34,7 @@ def growkit() -> None:
     """Widen a trained PyTorch model: same class, same function, new channels that learn."""
 
 
-for _command in (expand, inspect, verify, run, report, reproduce):
+for _command in (expand, inspect, verify, learn, predict, export, run, report, reproduce):
     growkit.add_command(_command)
 
 

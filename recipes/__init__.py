@@ -1,16 +1,27 @@
-"""Continual learning: scenarios, methods, the trainer, metrics and reports."""
+"""Continual learning: classes from folders of photos, and experiments with scenarios and methods."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from growkit.recipes.learning.export import export
+    from growkit.recipes.learning.learn import learn
+    from growkit.recipes.learning.predict import predict
     from growkit.recipes.training.runs import load_test_sets, run
 
-__all__ = ["load_test_sets", "run"]
+__all__ = ["export", "learn", "load_test_sets", "predict", "run"]
+
+# Imported on first use, so that `growkit --help` does not wait for torch.
+_HOMES = {
+    "export": "learning.export",
+    "learn": "learning.learn",
+    "load_test_sets": "training.runs",
+    "predict": "learning.predict",
+    "run": "training.runs",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `growkit --help` does not wait for torch.
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'growkit.recipes' has no attribute {name!r}")
-    return getattr(import_module("growkit.recipes.training.runs"), name)
+    return getattr(import_module(f"growkit.recipes.{_HOMES[name]}"), name)

@@ -22,13 +22,13 @@ class Preprocessing(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    size: int = Field(224, ge=1, le=MAX_SIZE)
+    size: int = Field(default=224, ge=1, le=MAX_SIZE)
     # For values in [0, 1], in the order of the model's channels. One entry means a model for grey images.
     mean: tuple[_Finite] | tuple[_Finite, _Finite, _Finite] = (0.485, 0.456, 0.406)
     std: tuple[_Positive] | tuple[_Positive, _Positive, _Positive] = (0.229, 0.224, 0.225)
     interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] = "bilinear"
     # The share of the shorter side that the central square covers.
-    crop: float = Field(0.875, ge=0.1, le=1)
+    crop: float = Field(default=0.875, ge=0.1, le=1)
     # Whether that share of each side is squeezed into the square, which changes the image's proportions.
     squeeze: bool = False
     bgr: bool = False
@@ -75,7 +75,9 @@ def _stored_timm_settings(folder: Path | None) -> dict[str, Any]:
 
 def _of_timm(settings: dict[str, Any]) -> Preprocessing:
     channels, height, _ = settings.get("input_size", (3, 224, 224))
-    stated = {key: settings[key] for key in ("mean", "std", "interpolation") if key in settings}
+    stated: dict[str, Any] = {
+        key: settings[key] for key in ("mean", "std", "interpolation") if key in settings
+    }
     if channels == 1:
         stated = {"mean": (0.449,), "std": (0.226,)} | stated
     crop, squeeze = min(settings.get("crop_pct") or 0.875, 1), settings.get("crop_mode") == "squash"

@@ -8,18 +8,16 @@ from growkit.recipes.errors import DataError
 from growkit.recipes.images.preprocessing import Preprocessing
 from PIL import Image, ImageOps
 
-from growkit.errors import first_line
+from growkit.errors import refusing
 
 
 def read_image(path: Path, preprocessing: Preprocessing) -> np.ndarray:
     """S×S×3 bytes. An image of that size is taken as it is."""
-    try:
-        with Image.open(path) as file:
-            # JPEG can be decoded at a fraction of its size, which is several times faster.
-            file.draft(None, (math.ceil(2 * preprocessing.size / preprocessing.crop),) * 2)
-            return np.array(fit(_rgb(ImageOps.exif_transpose(file)), preprocessing))
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise DataError(f"can't read the image {path} ({first_line(error)})") from error
+    # Pillow's decoders raise many kinds of error on a damaged file.
+    with refusing(DataError, f"can't read the image {path}"), Image.open(path) as file:
+        # JPEG can be decoded at a fraction of its size, which is several times faster.
+        file.draft(None, (math.ceil(2 * preprocessing.size / preprocessing.crop),) * 2)
+        return np.array(fit(_rgb(ImageOps.exif_transpose(file)), preprocessing))
 
 
 def _rgb(image: Image.Image) -> Image.Image:

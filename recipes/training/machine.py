@@ -62,7 +62,7 @@ class Machine:
             raise RunError("the processes' weights have drifted apart; the last checkpoint is kept")
 
 
-def _device(name: str) -> torch.device:
+def device_named(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -78,7 +78,7 @@ def machine_for(config: Config) -> Iterator[Machine]:
     """torch's global settings, and its random state, are as before afterwards."""
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    device, world = _device(config.device), int(os.environ.get("WORLD_SIZE", 1))
+    device, world = device_named(config.device), int(os.environ.get("WORLD_SIZE", 1))
     if config.batch_size % world:
         raise ConfigError(f"batch_size {config.batch_size} can't be shared evenly by {world} processes")
     if config.capture and world > 1:

@@ -13,6 +13,7 @@ from growkit.errors import first_line
 from growkit.pipeline.history import Architecture, History, InputSpec, history_of
 from growkit.sources.architectures import build, with_classes
 from growkit.sources.opening import open_source
+from growkit.store.readers import kind_in
 
 
 def head_of(model: nn.Module) -> str:
@@ -47,8 +48,8 @@ def build_network(config: Config, example: torch.Tensor, scenario: Scenario) -> 
 
 def _pretrained(config: Config, example: torch.Tensor, scenario: Scenario) -> nn.Module:
     source = open_source(config.model)
-    if "routed" in source.stored_notes:
-        raise ConfigError(f"{config.model} is a routed model, which only predicts")
+    if kind := kind_in(source.stored_notes):
+        raise ConfigError(f"{config.model} is a {kind} model, which only predicts in a run")
     history, model, classes = history_of(source.model), source.model, len(scenario.classes)
     # A model that has grown can't be built with another head; it keeps its own, if that is large enough.
     if not scenario.start.classes and not (history and history.steps):

@@ -35,7 +35,6 @@ from growkit.apply.tensors import seeded
 from growkit.errors import first_line
 from growkit.sources.loading import load_into
 from growkit.sources.saving import write_checkpoint
-from growkit.sparse.routed_model import RoutedModel
 from growkit.sparse.storage import MALFORMED
 
 # Told what the run is doing, and how many stages of how many are done.
@@ -120,9 +119,8 @@ class Trainer:
     def save_model(self, path: Path) -> None:
         """With its classes and its scaling of images, so that it is of use without the run's folder."""
         model = self.method.predictor()
-        network, extras, notes = (
-            model.checkpoint_parts() if isinstance(model, RoutedModel) else (model, {}, {})
-        )
+        parts: Any = getattr(model, "checkpoint_parts", lambda: (model, {}, {}))
+        network, extras, notes = parts()
         start = Start(classes=self.scenario.classes, preprocessing=self.pixels.preprocessing(self.example))
         write_checkpoint(network, path, extras, {**notes, NOTE: start.model_dump()})
 
@@ -137,7 +135,9 @@ class Trainer:
             getattr(self, f"_{stage.kind}")(stage)
             record["position"] += 1
             record["seconds"] += time.perf_counter() - began
-            if stage.kind in ("train", "warm_up"):
+            # A method without epochs does a task's work when it finishes.
+            has_worked = stage.kind in (("train", "warm_up") if total else ("finish",))
+            if has_worked and record["position"] < len(self.stages):
                 self._save()
         return self._result()
 

@@ -31,7 +31,11 @@ def assert_same_outcome(first, second):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"method": method, **GROWING} for method in sorted(methods()) if method != "adaptcl"),
+        *(
+            {"method": method, **GROWING}
+            for method, kind in sorted(methods().items())
+            if method != "adaptcl" and "widen" in kind.growths
+        ),
         {"method": "lwf", "growth": "lateral", "optimizer": "adam", "lr": 1e-3},
         {"method": "sparsegrow", "alpha": 1e-3, "reading": "learned", "growth": "depth"},
         {"method": "sparsegrow-routed", "density": 0.4},

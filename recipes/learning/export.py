@@ -1,0 +1,114 @@
+"""`export`: one ONNX file with the normalisation and the class names inside."""
+
+import importlib.util
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from growkit.recipes.learning.opening import Architecture
+from growkit.recipes.learning.outputs import check_output
+from growkit.recipes.learning.scorer import Scorer, open_scorer
+from torch import nn
+
+from growkit.errors import CheckpointError, RequestError, VerificationError, refusing
+from growkit.store.files import PathLike, atomic
+
+# For the logarithms of the scores, relative to their range: most scores are too small to differ as they are.
+_TOLERANCE = 2e-3
+_MAX_BYTES = 2**31 - 2**24
+
+
+def export(
+    model: PathLike | nn.Module, out: PathLike, *, architecture: Architecture = None, force: bool = False
+) -> float:
+    """Write a classifier as ONNX: float32 N×3×S×S RGB values in [0, 1] to N×classes scores.
+
+    The file is kept only if ONNX Runtime agrees with the model. Returns the largest difference of a score.
+
+    Args:
+        model: A file that `learn` wrote, or what `growkit.load` makes of one, which then moves to the CPU.
+        architecture: For a file of your own class: an instance at its original size, or `module:factory`.
+        force: Replace `out` if it exists.
+    """
+    check_output(Path(out), ".onnx", model, force)
+    if missing := [name for name in ("onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
+        raise RequestError(
+            f"export needs {' and '.join(missing)}; install growkit with its extra: growkit[onnx]"
+        )
+    scorer = open_scorer(model, architecture).cpu()
+    if sum(tensor.nbytes for tensor in scorer.state_dict().values()) > _MAX_BYTES:
+        raise CheckpointError("the model is larger than the 2 GB that one ONNX file can hold")
+    with refusing(CheckpointError, "torch can't export this model to ONNX"), _quietly():
+        graph = _converted(scorer)
+    with atomic(out) as file:
+        file.write_bytes(graph.SerializeToString())
+        return _checked(scorer, file)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of its own internals. What matters is checked afterwards."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def _probes(count: int, side: int) -> torch.Tensor:
+    """Blurred noise, which is nearer to a photo than white noise is."""
+    coarse = torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(count))
+    return F.interpolate(coarse, side, mode="bilinear")
+
+
+def _converted(scorer: Scorer) -> Any:
+    with torch.no_grad():
+        program = torch.onnx.export(
+            scorer,
+            (_probes(2, scorer.preprocessing.size),),
+            input_names=["images"],
+            output_names=["scores"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    graph = program.model_proto
+    for node in graph.graph.node:
+        # Stack traces, with the paths of the machine that exported.
+        del node.metadata_props[:]
+    preprocessing = scorer.preprocessing.model_dump(include={"size", "interpolation", "crop", "squeeze"})
+    for key, value in {"classes": scorer.classes, "resize": preprocessing}.items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
+    return graph
+
+
+@torch.no_grad()
+def _checked(scorer: Scorer, file: Path) -> float:
+    import onnxruntime
+
+    largest = 0.0
+    batches = [_probes(count, scorer.preprocessing.size) for count in (1, 5)]
+    with refusing(VerificationError, "ONNX Runtime can't run the exported model, so it is not written"):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+        results = [torch.from_numpy(session.run(None, {"images": images.numpy()})[0]) for images in batches]
+    for images, theirs in zip(batches, results, strict=True):
+        ours = scorer(images)
+        expected, found = (scores.clamp(min=1e-20).log() for scores in (ours, theirs))
+        limit = _TOLERANCE * max(-expected.min().item(), 1)
+        if ours.shape != theirs.shape or not (expected - found).abs().max() <= limit:
+            raise VerificationError(
+                "ONNX Runtime gives other scores than the model, so the file is not written"
+            )
+        largest = max(largest, (ours - theirs).abs().max().item())
+    return largest

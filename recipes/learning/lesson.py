@@ -1,0 +1,99 @@
+"""One lesson: adapt if it is the first, add the images to the statistics, then solve, score and calibrate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from growkit.recipes.errors import DataError, DivergedError
+from growkit.recipes.learning import heads, held_out
+from growkit.recipes.learning.adaptation import Adaptation
+from growkit.recipes.learning.classifier import Classifier
+from growkit.recipes.learning.engine import Engine
+from growkit.recipes.learning.examples import Examples
+from growkit.recipes.learning.variants import METHODS
+
+from growkit.errors import refusing
+from growkit.store.metadata import Tensors
+
+# Images between two updates of the statistics.
+_CHUNK = 128
+
+
+@dataclass
+class Position:
+    """How far a lesson has come."""
+
+    must_adapt: bool = False
+    adaptation: Tensors = field(default_factory=dict)
+    images: int = 0
+
+
+class Scored(NamedTuple):
+    """The held-out images of this lesson and of earlier ones, under a head that has seen none of them."""
+
+    labels: torch.Tensor
+    predicted: torch.Tensor
+    was_right: torch.Tensor
+
+
+def study(
+    classifier: Classifier, examples: Examples, engine: Engine, position: Position, seed: int
+) -> Iterator[tuple[str, int, int]]:
+    """Yields what it is doing, and how much of how much is done, whenever the lesson could be stored."""
+    is_held = held_out.choose(examples.labels, examples.keys, len(classifier.classes))
+    if position.must_adapt:
+        rows = (~is_held).nonzero()[:, 0]
+        adaptation = Adaptation(classifier.features, examples, rows, engine, seed, position.adaptation)
+        yield "Training the new channels", int(position.adaptation.get("step", 0)), adaptation.steps
+        for step in adaptation.run():
+            yield "Training the new channels", step, adaptation.steps
+        position.must_adapt, position.adaptation = False, {}
+    total = len(examples.labels)
+    yield "Reading images", position.images, total
+    while position.images < total:
+        end = min(position.images + _CHUNK, total)
+        # Few at a time, so that a short lesson takes as much memory as a long one.
+        read = (examples.read(rows) for rows in torch.arange(position.images, end).split(32))
+        if parts := [(engine.run(classifier.features, inputs), rows) for inputs, rows in read if len(rows)]:
+            features, rows = map(torch.cat, zip(*parts, strict=True))
+            if not features.isfinite().all():
+                raise DivergedError("the model gives NaN or infinite features for some of these images")
+            labels, held = examples.labels[rows], is_held[rows]
+            classifier.statistics.add(features[~held], labels[~held])
+            classifier.held_out = classifier.held_out.plus(
+                features[held], labels[held], examples.keys[rows][held]
+            )
+        position.images = end
+        yield "Reading images", end, total
+
+
+def conclude(classifier: Classifier) -> Scored:
+    """The held-out images give the scores and the temperature. The head that is kept learns from them too."""
+    statistics, held, description = classifier.statistics, classifier.held_out, classifier.description
+    solve = getattr(heads, METHODS[description.method].head)
+    # A class whose other images were unreadable has nothing to be scored by.
+    held = _keep(classifier, statistics.counts[held.labels] > 0)
+    if not statistics.counts.any():
+        raise DataError("none of the images can be read")
+    with refusing(DivergedError, "the statistics give no classifier"):
+        logits = solve(statistics)(held.features)
+        head = solve(statistics.plus(held.features, held.labels))
+    seen = (statistics.counts > 0).nonzero()[:, 0]
+    description.calibrated = len(held.labels) > 0 and len(seen) > 1
+    sample = (logits, held.labels) if description.calibrated else (head(statistics.means[seen]), seen)
+    classifier.set_head(head.scaled(heads.inverse_temperature(*sample)))
+    description.lessons += 1
+    predicted = logits.argmax(1)
+    classifier.held_out = held._replace(was_right=(predicted == held.labels).long())
+    _keep(classifier, held_out.ranks(held.labels, held.keys) < held_out.quota(len(classifier.classes)))
+    return Scored(held.labels, predicted, held.was_right)
+
+
+def _keep(classifier: Classifier, kept: torch.Tensor) -> held_out.HeldOut:
+    """The other held-out images join the statistics."""
+    if not kept.all():
+        released = classifier.held_out.rows(~kept)
+        classifier.statistics.add(released.features, released.labels)
+        classifier.held_out = classifier.held_out.rows(kept)
+    return classifier.held_out
