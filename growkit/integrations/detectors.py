@@ -24,11 +24,12 @@ def logits_with_background(model: nn.Module) -> set[int]:
 
 
 def class_layers(modules: list[tuple[str, Any]]) -> tuple[list[ClassLayer], list[str]]:
-    """Of a torchvision detector: the layers that have rows for each class, and the attributes that count them.
+    """Of a torchvision detector: the layers with rows for each class, and the attributes that count them.
 
     Its outputs are a list of detections, in which no axis shows the classes.
     """
-    layers, counts = [], []
+    layers: list[ClassLayer] = []
+    counts = []
     if any(_is(module, "GeneralizedRCNN", "RetinaNet", "FCOS", "SSD") for _, module in modules):
         for path, module in modules:
             layers += _layers_of(path, module)

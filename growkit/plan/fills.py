@@ -220,7 +220,7 @@ class Fills:
     def _scale_stream(self, dim: Dim, norms: list[Mix]) -> bool:
         value = Expressions(self.coupling).value
         factor, *others = {math.sqrt(value(norm.layout, self.growth) / norm.layout.size) for norm in norms}
-        fill = {Mixing.LAYER_NORM: self.demands.mean, Mixing.RMS_NORM: self.demands.zero}
+        fill: dict[Mixing, Any] = {Mixing.LAYER_NORM: self.demands.mean, Mixing.RMS_NORM: self.demands.zero}
         if others or not all(
             norm.kind in fill
             and fill[norm.kind](norm.ports[0], dim)

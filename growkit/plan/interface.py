@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 
@@ -74,7 +75,8 @@ def _output_dims(coupling: Coupling) -> set[Dim]:
 
 
 def _heads(coupling: Coupling) -> list[_Head]:
-    shown, heads = _output_dims(coupling), {}
+    shown = _output_dims(coupling)
+    heads: dict[Any, _Head] = {}
     callers = {(leaf, axis): port.value.node for port, leaf, axis in coupling.writers}
     for leaf in coupling.leaves.values():
         for axis in sorted(leaf.written_axes):

@@ -42,7 +42,7 @@ def restated(
         logger.debug("%s", error)
         return {}, stale_note(builder)
     new = {path: value for path, (_, value) in plan.attributes.items()}
-    found = _solved(twin, coupling, plan, new)
+    found: dict[str, Any] | None = _solved(twin, coupling, plan, new)
     if found is None:
         return {}, stale_note(builder)
     eps = {path: value for path, value in new.items() if isinstance(value, float) and path in twin.numbers}

@@ -7,7 +7,7 @@ is what it was, and so is its ratio to eps.
 import math
 from collections.abc import Collection, Sequence
 
-from growkit.couple.values import Factor, Leaf, Mix, Value
+from growkit.couple.values import Centred, Factor, Leaf, Mix, Value
 
 
 class _NoWay(Exception):
@@ -27,7 +27,8 @@ class _Scales:
         self.unchecked.append(value)
 
     def _product(self, term: Sequence[Factor]) -> float:
-        return math.prod(self.of.get(getattr(factor, "value", factor), 1.0) for factor in term)
+        values = [factor.value if isinstance(factor, Centred) else factor for factor in term]
+        return math.prod([self.of.get(value, 1.0) for value in values if isinstance(value, Value)])
 
     def make(self, value: Value, factor: float) -> None:
         """Work back to the parameters that make `value` so many times what it was."""
@@ -64,7 +65,7 @@ class _Scales:
 def writer_scales(
     norms: Sequence[Mix], factor: float, protected: Collection[str]
 ) -> dict[Leaf, float] | None:
-    """The factors of the parameters that scale the inputs of these norms and nothing else, if there are any."""
+    """The factors of the parameters that scale the inputs of these norms and nothing else, if any do."""
     scales = _Scales({norm.result for norm in norms}, protected)
     try:
         for norm in norms:

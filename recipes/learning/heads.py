@@ -86,7 +86,7 @@ def discriminant(statistics: Statistics) -> Head:
     shares = trust / trust.sum()
     offsets, directions = (trust[:, None] * (rows - shares @ rows) for rows in (offsets, directions))
     # Scores are cosines in the whitened space, lifted by one more coordinate so that a class may lie at the
-    # centre. Plain distances would give a distinct class larger logits than the others, and spoil calibration.
+    # centre. Plain distances would give a distinct class larger logits than the rest, and spoil calibration.
     distances = (offsets * directions).sum(1)
     lift = 0.5 * distances.mean() + 1e-12
     norms = (distances + lift).sqrt()
