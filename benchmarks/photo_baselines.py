@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("what", choices=("frozen", "joint"))
     parser.add_argument("--set", choices=("cifar100", "domains"), default="cifar100")
     parser.add_argument("--model", default="timm/resnet18.a1_in1k")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=2)
     options = parser.parse_args()
     data = Data(prepared(options.set, options.data, options.work), options.model)
     cache = options.work / f"features-{options.set}-{Path(options.model).name}.pt"

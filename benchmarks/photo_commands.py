@@ -106,15 +106,15 @@ def compare_with_onnx(model: Path, rows: list[dict[str, str]], name: str) -> Non
 
 
 def run_scaling(root: Path, work: Path, model: str) -> None:
-    """The same hundred classes with 10 and with 100 images each, after a first lesson of two classes."""
+    """The same hundred classes with 5 and with 50 images each, after a first lesson of two classes."""
     classes = sorted((root / "train").iterdir())
-    for name, chosen, count in (("first", classes[:2], 10), ("1000", classes, 10), ("10000", classes, 100)):
+    for name, chosen, count in (("first", classes[:2], 10), ("500", classes, 5), ("5000", classes, 50)):
         for folder in chosen:
             (work / name / folder.name).mkdir(parents=True)
             for image in sorted(folder.iterdir())[:count]:
                 shutil.copy(image, work / name / folder.name)
     growkit("learn", work / "first", "--model", model, "--image-size", SIZE, "-o", work / "0.safetensors")
-    for name in ("first", "1000", "10000"):
+    for name in ("first", "500", "5000"):
         cost = growkit(
             "learn", work / name, "--model", work / "0.safetensors", "-o", work / f"{name}.safetensors"
         )

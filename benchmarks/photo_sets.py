@@ -13,7 +13,7 @@ RESULTS = Path(__file__).parent / "results" / "photos.jsonl"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 SIZE = 128
 # Images a class in each domain.
-DOMAIN_IMAGES = {"train": 500, "test": 100}
+DOMAIN_IMAGES = {"train": 200, "test": 50}
 
 
 def record(**result: object) -> None:

@@ -154,7 +154,7 @@ def _resnets() -> list[Experiment]:
         "SGD": {"method": "sgd"},
         "SGD, slower after task 1": {"method": "sgd", "lr": 0.1, "later_lr": 0.03},
     }
-    cifar = {**quick, "width": 20, "epochs": 2, "train_size": 2000, "test_size": 400, "bf16": True}
+    cifar = {**quick, "width": 20, "epochs": 1, "train_size": 2000, "test_size": 400}
     replay_trials: list[Settings] = [
         {"lr": 0.03, "momentum": 0.0, "schedule": "constant"},
         {"lr": 0.01, "momentum": 0.9, "schedule": "decay"},
@@ -181,7 +181,7 @@ def _resnets() -> list[Experiment]:
             {"scenario": "split-cifar10", **cifar},
             {"SparseGrow-routed": _OURS["SparseGrow-routed"], "DER++": {"method": "der++"}},
             trials={"sparsegrow-routed": [{"lr": 0.03}, {"lr": 0.1}], "der++": replay_trials},
-            note="Both see each of 2,000 images a task twice, from scratch; a step of DER++ takes three "
+            note="Both see each of 2,000 images a task once, from scratch; a step of DER++ takes three "
             "batches through the network. The usual protocol has 10,000 images a task and 50 epochs or more, "
             "so these figures are far below the published ones: 0.649 for DER++ with 200 images, and 0.888 "
             "for CLOM, which stores none.",
