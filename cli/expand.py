@@ -1,5 +1,6 @@
 """`growkit expand`."""
 
+import csv
 import re
 import sys
 from decimal import Decimal
@@ -34,6 +35,11 @@ class _Count(click.ParamType):
         return int(Decimal(re.sub("[,_]", "", match[1])).scaleb(power))
 
 
+def _labels(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    """As a line of CSV, so that a name in double quotes may have a comma."""
+    return [name.strip() for row in csv.reader(values, skipinitialspace=True) for name in row or [""]]
+
+
 @click.command()
 @click.argument("source")
 @click.option("-n", "--channels", type=click.IntRange(min=1), help="Channels to add to each hidden group.")
@@ -50,6 +56,7 @@ class _Count(click.ParamType):
     "--multiple-of", type=click.IntRange(min=1), default=1, help="Round new widths up to a multiple."
 )
 @click.option("--outputs", type=click.IntRange(min=0), default=0, help="Output classes or channels to add.")
+@click.option("--labels", metavar="A,B", multiple=True, callback=_labels, help="Named classes to add.")
 @click.option("--inputs", type=click.IntRange(min=0), default=0, help="Input channels to add.")
 @click.option(
     "--strategy",
@@ -83,7 +90,12 @@ class _Count(click.ParamType):
     help="Convert the weights first. By default they stay.",
 )
 @source_options
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="A .safetensors file or a new folder.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    help="A .safetensors file, a new folder, or a training checkpoint.",
+)
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 @click.option("--dry-run", is_flag=True, help="Plan, verify and report, and write nothing.")
 def expand(source: str, output: Path | None, dry_run: bool, **options: Any) -> None:
@@ -97,10 +109,11 @@ def expand(source: str, output: Path | None, dry_run: bool, **options: Any) -> N
     ):
         raise click.UsageError(f"give {widths[0]} or {widths[1]}, not both")
     if options["strategy"] == "widen" and not any(
-        options[k] for k in ("channels", "ratio", "parameters", "blocks", "where", "outputs", "inputs")
+        options[k]
+        for k in ("channels", "ratio", "parameters", "blocks", "where", "outputs", "labels", "inputs")
     ):
         raise click.UsageError(
-            "say how much to grow: --channels, --ratio, --parameters, --blocks, --outputs or --inputs"
+            "say how much to grow: --channels, --ratio, --parameters, --blocks, --outputs, --labels or --inputs"
         )
 
     from growkit.api.checkpoint import expand_source

@@ -107,4 +107,9 @@ def _carried(model: nn.Module, step: Step, tensors: Mapping[str, torch.Tensor], 
         like = next((tensor for tensor in given.values() if tensor.is_floating_point()), parameter)
         value = parameter.detach().to(like, copy=True)
         carried.setdefault(prefix + name, value if isinstance(fill, str) else value.fill_(fill))
+    buffers, added = dict(model.named_buffers()), tuple(f"{path}." for path in step.added(model))
+    for name in model.state_dict() if not buffers.keys().isdisjoint(given) else ():
+        if name in buffers and name.startswith(added):
+            value = buffers[name].clone()
+            carried.setdefault(prefix + name, value if isinstance(fill, str) else value.fill_(fill))
     return carried

@@ -12,7 +12,10 @@ import torch
 from torch import nn
 
 import growkit.api.storage  # noqa: F401  (registers the readers)
-from growkit.errors import CheckpointError
+from growkit.api.training_state import TrainingState, trainer_optimizer
+from growkit.errors import CheckpointError, some
+from growkit.integrations import diffusers
+from growkit.integrations.labels import class_names
 from growkit.integrations.transformers import StockLoaderWarning, has_config
 from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
@@ -21,11 +24,13 @@ from growkit.plan.request import Request
 from growkit.reporting.report import Report
 from growkit.sources import saving, sharded
 from growkit.sources.companions import copy_companions
+from growkit.sources.label_files import extend_label_files
 from growkit.sources.naming import is_factory
-from growkit.sources.opening import open_source
+from growkit.sources.opening import Source, open_source
+from growkit.sources.stock import has_stock_folder, stock_loader
 from growkit.sources.weights import shards_of
 from growkit.steps import Growth, kind_of
-from growkit.store.files import claimed, is_safetensors
+from growkit.store.files import claimed, is_pickle, is_safetensors
 from growkit.store.readers import kind_in
 from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
 
@@ -52,36 +57,71 @@ def expand_source(
     requests = _in_order(request)
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
-    source = open_source(name, model, shapes, lazy=True)
+    # A Trainer's state is as large as the model, and has to be in memory.
+    trainer_file = None if output and is_safetensors(output) else trainer_optimizer(Path(name))
+    source = open_source(name, model, shapes, lazy=trainer_file is None)
     if kind := kind_in(source.stored_notes):
         raise CheckpointError(f"{name} is a {kind} model, and would lose that; grow it while it trains")
     if source.extras:
         source.notes.append("the masks and training state beside the model are not carried over")
-    output = output or _beside(name, is_folder=has_config(source.model))
     core = core_of(source.model)
+    output = output or _beside(name, is_folder=has_config(core) or diffusers.is_model(core))
+    training = _training_state(source, output, trainer_file)
     with nullcontext() if dry_run else claimed(output):
         if not dry_run:
             _check_output(output, source.path, force)
         if dtype:
             source.notes += _convert(core, getattr(torch, dtype))
-        width = _output_width(core)
-        growth = _grow(core, [replace(each, example=source.example, inplace=True) for each in requests])
+        width, names = _output_width(core), class_names(core) if request.outputs else []
+        requests = [replace(each, example=source.example, inplace=True) for each in requests]
+        growth = _grow(core, requests, training)
         growth.report.notes[:0] = source.notes
         if dry_run and is_lazy(core):
             growth.confirm(core)
 
         def complete(folder: Path) -> None:
+            if training:
+                training.write_for_trainer(folder)
             if source.has_folder:
                 shards = shards_of(source.path) if source.path.suffix.lower() == ".json" else []
                 widths = width, _output_width(core)
                 growth.report.notes += copy_companions([source.path, *shards], folder, widths)
+                growth.report.notes += _name_classes(folder, len(names), class_names(core) if names else [])
 
-        is_native = not dry_run and _write(core, growth, source.path, output, complete, force)
+        is_native = False
+        if training and is_pickle(output) and not dry_run:
+            training.write(output, force)
+        elif not dry_run:
+            is_native = _write(core, growth, source.path, output, complete, force)
     if source.has_folder and is_safetensors(output) and has_config(core):
         growth.report.notes.append("one file has no room for a tokenizer or the folder's other files")
-    loader = f"{type(core).__name__}.from_pretrained" if is_native else "growkit.load"
     own_class = ", model=<your model at its original size>" if model and is_factory(model) else ""
-    return Result(growth.report, output, f"{loader}({str(output)!r}{own_class})")
+    loader = stock_loader(core, output) if is_native else f"growkit.load({str(output)!r}{own_class})"
+    return Result(growth.report, output, loader)
+
+
+def _training_state(source: Source, output: Path, trainer_file: Path | None) -> TrainingState | None:
+    """It is carried if the output has room for it."""
+    if is_pickle(output):
+        training = TrainingState(source.path, core_of(source.model))
+        training.check_writable(output)
+    elif trainer_file and not is_safetensors(output):
+        training = TrainingState(trainer_file, core_of(source.model))
+    else:
+        if source.left_out:
+            source.notes.append(f"{source.left_out}; an output that ends in {source.path.suffix} keeps them")
+        return None
+    averages = sum(copy.tensors is not None for copy in training.copies)
+    source.notes += [
+        f"{len(training.optimizers)} optimizer(s) and {averages} other set(s) of the weights grew too",
+        *training.notes,
+    ]
+    return training
+
+
+def _name_classes(folder: Path, count: int, names: list[str]) -> list[str]:
+    left = extend_label_files(folder, count, names[count:]) if len(names) > count else []
+    return [f"these don't list the {count} old classes, and are as they were: {some(left)}"] * bool(left)
 
 
 def _in_order(request: Request) -> list[Request]:
@@ -104,15 +144,19 @@ def _in_order(request: Request) -> list[Request]:
     return requests
 
 
-def _grow(model: nn.Module, requests: list[Request]) -> Growth:
+def _grow(model: nn.Module, requests: list[Request], training: TrainingState | None) -> Growth:
     """The last growth, with a report of them all."""
     reports: list[Report] = []
     for request in requests:
-        growth = prepare(model, request)
+        growth = prepare(model, replace(request, optimizer=(training and training.optimizers) or None))
+        if training:
+            training.check(growth.step)
         for earlier in reports:
             growth.report.take_in(earlier)
         with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
             commit(model, growth)
+        if training:
+            training.follow(growth.step)
         reports = [growth.report]
     return growth
 
@@ -129,7 +173,7 @@ def _write(
     complete: Callable[[Path], None],
     force: bool,
 ) -> bool:
-    """Say if stock transformers loads the result."""
+    """Say if the model's library loads the result."""
     if is_lazy(model):
         try:
             sharded.write_lazily(model, source, output, growth.confirm, complete)
@@ -140,7 +184,7 @@ def _write(
         load_lazy(model, named_tensors(model))
         growth.confirm(model)
     is_native = saving.write(model, output, complete, overwrite=force)
-    if has_config(model) and not is_native and output.is_dir():
+    if (has_config(model) or has_stock_folder(model)) and not is_native and output.is_dir():
         growth.report.notes.append("the config can't state this model, so the folder is in growkit's format")
     return is_native
 
@@ -168,7 +212,8 @@ def _check_output(output: Path, source: Path, force: bool) -> None:
         raise CheckpointError(f"can't write {output}: {error.strerror}") from error
     if exists and source.exists() and output.samefile(source):
         raise CheckpointError(f"{output} is the input, which growkit never writes over")
-    saving.check_target(output)
+    if not (is_pickle(output) and is_pickle(source) and not output.is_dir()):
+        saving.check_target(output)
     if output.is_file() and not force:
         raise CheckpointError(f"{output} exists; pass --force to replace it, or choose another name with -o")
 

@@ -28,6 +28,7 @@ def expand(
     parameters: int | None = None,
     multiple_of: int = 1,
     outputs: int = 0,
+    labels: Sequence[str] = (),
     inputs: int = 0,
     strategy: str = "widen",
     init: str = "preserve",
@@ -51,6 +52,7 @@ def expand(
         parameters: Instead of either, the total number of parameters to widen to, at most.
         multiple_of: Round each grown width up to a multiple of this.
         outputs: Output classes or channels to add.
+        labels: Instead of `outputs`, the names of classes to add.
         inputs: Input channels or features to add.
         strategy: "widen"; "lateral" for a twin beside each layer; "depth" for a new layer after each.
         init: "preserve", "split", "gradmax" or "zero", which are exact, or "random", which is not.
@@ -69,6 +71,7 @@ def expand(
     request = Request(
         *(channels, ratio, multiple_of, outputs, inputs, init, strategy, seed, only, skip, native),
         parameters=parameters,
+        labels=labels,
         example=Examples.of(example_inputs),
         strict=strict,
         inplace=inplace,

@@ -38,8 +38,8 @@ def load(path: PathLike, model: nn.Module | str | None = None) -> nn.Module:
     source = open_source(path, model)
     for text in source.warnings:
         warnings.warn(text, stacklevel=2)
-    if (history := history_of(source.model)) and history.steps:
-        warn_of_stock_saving(source.model)
     if kind := kind_in(source.stored_notes):
         return READERS[kind](source.model, source.extras, source.stored_notes)
+    if (history := history_of(source.model)) and history.steps:
+        warn_of_stock_saving(source.model)
     return source.model

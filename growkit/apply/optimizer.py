@@ -1,5 +1,6 @@
 """Carry optimizers through growth. Each stays the same object, so an attached scheduler goes on working."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from itertools import compress, takewhile
@@ -188,10 +189,11 @@ def _adopt(
     parts = name.split(".")
     layer = None if model is None else model.get_submodule(".".join(parts[:-1]))
 
-    def likeness(home: tuple[Any, Group, nn.Parameter, str]) -> tuple[bool, int, bool, bool]:
+    def likeness(home: tuple[Any, Group, nn.Parameter, str]) -> tuple[bool, bool, int, bool, bool]:
         other, others = home[2], home[3].split(".")
         shared = sum(takewhile(bool, map(str.__eq__, parts, others)))
         return (
+            re.sub(r"\d+", "", home[3]) == re.sub(r"\d+", "", name),
             (other.ndim > 1) == (parameter.ndim > 1),
             shared,
             other.ndim == parameter.ndim,

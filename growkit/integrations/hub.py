@@ -37,6 +37,12 @@ WEIGHT_FILES = (
     "*.index.json",
     "*.ckpt.*",
 )
+_WEIGHTS = (
+    "model*.safetensors",
+    "growkit.safetensors",
+    "diffusion_pytorch_model*.safetensors",
+    "pytorch_model*.bin",
+)
 # Other forms of the same weights, and what training left.
 STALE_FOLDERS = ("onnx", "openvino", "coreml", "original", "checkpoint-*", "runs", "wandb", "__pycache__")
 # sentence-transformers keeps the layers after the model in numbered folders.
@@ -54,7 +60,7 @@ def is_hub_id(name: str) -> bool:
 def download(name: str) -> Path:
     hub = optional("huggingface_hub")
     try:
-        for weights in ("model*.safetensors", "growkit.safetensors", "pytorch_model*.bin"):
+        for weights in _WEIGHTS:
             patterns = [*TOKENIZER_FILES, *_NOTICES, *_MODULE_WEIGHTS, weights]
             stale = [f"{name}/*" for name in STALE_FOLDERS]
             folder = Path(hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=stale))

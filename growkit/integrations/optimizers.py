@@ -21,7 +21,9 @@ def factored_axes(optimizer: Any, group: dict[str, Any], shape: Sequence[int]) -
         return dict(zip(("exp_avg_sq_c", "exp_avg_sq_r"), axes or (), strict=False))
     if _is(optimizer, "timm", "Adafactor"):
         axes = optimizer._get_options(group, shape, group["min_dim_size_to_factor"])[0]
-    elif _is(optimizer, "transformers", "Adafactor"):
+    elif _is(optimizer, "transformers", "Adafactor") or (
+        "relative_step" in group and "min_dim_size_to_factor" not in group
+    ):
         axes = (len(shape) - 2, len(shape) - 1) if len(shape) > 1 else None
     else:
         return None
@@ -52,10 +54,10 @@ def accepts(optimizer: Any, parameter: nn.Parameter, layer: nn.Module | None) ->
 def first_state(optimizer: Any, group: dict[str, Any], parameter: nn.Parameter) -> dict[str, Any]:
     """Most optimizers make the state of a parameter when they first meet it. These don't."""
     known: dict[str, Any] = next((optimizer.state[p] for p in group["params"] if optimizer.state.get(p)), {})
-    if isinstance(optimizer, torch.optim.Adagrad) and known:
+    if "initial_accumulator_value" in group and known.keys() == {"step", "sum"}:
         total = torch.full_like(parameter, group["initial_accumulator_value"])
         return {"step": torch.zeros_like(known["step"]), "sum": total}
-    if isinstance(optimizer, torch.optim.SGD) and group["fused"] and known.get("momentum_buffer") is not None:
+    if group.get("fused") and known.get("momentum_buffer") is not None:
         return {"momentum_buffer": torch.zeros_like(parameter)}
     return {}
 

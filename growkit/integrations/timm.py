@@ -1,8 +1,11 @@
 """timm's models, by name or from the config.json of their folders."""
 
+import inspect
 import json
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
@@ -41,6 +44,36 @@ def options_of(model: Any) -> dict[str, Any]:
     return options | ({"num_classes": model.num_classes} if hasattr(model, "num_classes") else {})
 
 
+def constructor_arguments(kind: type, name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """What `kind` is called with for the named model. timm keeps that nowhere."""
+    construct, calls = kind.__init__, []  # type: ignore[misc]
+
+    def spy(*args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(construct).bind(*args, **kwargs)
+        bound.apply_defaults()
+        calls.append(bound.arguments | bound.arguments.get("kwargs", {}))
+        construct(*args, **kwargs)
+
+    with mock.patch.object(kind, "__init__", spy):
+        build(name, options)
+    return calls[0]
+
+
+def write_config(model: Any, folder: Path, arguments: dict[str, Any]) -> None:
+    settings = {key: value for key, value in model.pretrained_cfg.items() if value is not None}
+    for source in ("url", "file", "hf_hub_id", "hf_hub_filename", "state_dict", "source", "label_offset"):
+        settings.pop(source, None)
+    config = {
+        "architecture": settings.pop("architecture"),
+        "num_classes": model.num_classes,
+        "num_features": model.num_features,
+        **{key: settings.pop(key) for key in ("label_names", "label_descriptions") if key in settings},
+        "model_args": {key: value for key, value in arguments.items() if key != "num_classes"},
+        "pretrained_cfg": settings | {"num_classes": model.num_classes, "custom_load": False},
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
 def adopt_config(model: Any, settings: dict[str, Any]) -> None:
     """Give the model the preprocessing and the labels of its folder."""
     stated = dict(settings.get("pretrained_cfg", settings))
@@ -56,14 +89,6 @@ def adopt_config(model: Any, settings: dict[str, Any]) -> None:
         if k in known
     }
     model.pretrained_cfg = model.default_cfg = own | kept
-
-
-def name_new_classes(model: Any) -> None:
-    settings = vars(model).get("pretrained_cfg")
-    names = settings.get("label_names") if isinstance(settings, dict) else None
-    if settings and isinstance(names, list) and len(names) < (count := getattr(model, "num_classes", 0)):
-        names = names + [f"LABEL_{index}" for index in range(len(names), count)]
-        model.pretrained_cfg = model.default_cfg = settings | {"label_names": names, "num_classes": count}
 
 
 def is_config(settings: dict[str, Any]) -> bool:

@@ -99,8 +99,9 @@ def _class_name(settings: dict[str, Any]) -> str:
 
 
 def _config(kind: Any, settings: dict[str, Any]) -> Any:
+    stated = {key: value for key, value in settings.items() if key != "model_type"}  # The class knows it.
     with offline():
-        return kind.config_class.from_dict(_local(without_code(settings)))
+        return kind.config_class.from_dict(_local(without_code(stated)))
 
 
 def _local(settings: dict[str, Any]) -> dict[str, Any]:
@@ -228,3 +229,13 @@ def folder_of(model: Any) -> Path | None:
     """Where `from_pretrained` found the model, if that is a folder."""
     name = getattr(model, "name_or_path", "") if has_config(model) else ""
     return Path(name) if name and Path(name).is_dir() else None
+
+
+def cache_shortage(model: Any) -> int:
+    """How many layers `generate`'s cache lacks. T5's, for one, is sized by the encoder's depth."""
+    if has_config(model) and model.can_generate():
+        with Attempt("making a cache"):
+            room = len(optional("transformers").DynamicCache(config=model.config).layers)
+            places = (vars(module).get("layer_idx") for module in model.get_decoder().modules())
+            return max(0, max(place for place in places if type(place) is int) + 1 - room) if room else 0
+    return 0

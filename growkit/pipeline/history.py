@@ -24,7 +24,7 @@ _ATTRIBUTE = "_growkit_history"
 
 @dataclass(frozen=True)
 class Architecture:
-    """A model that one of three libraries can build by name, at its size before any growth."""
+    """A model that a library can build by name, at its size before any growth."""
 
     library: str
     name: str

@@ -1,8 +1,10 @@
 """Name a library's model before it grows, while its shapes are still those that the library knows."""
 
+from contextlib import suppress
+
 from torch import nn
 
-from growkit.integrations import index, timm, torchvision
+from growkit.integrations import diffusers, index, timm, torchvision
 from growkit.integrations.keys import standard_keys
 from growkit.integrations.libraries import is_from
 from growkit.pipeline.history import Architecture
@@ -17,6 +19,9 @@ def suggest_architecture(model: nn.Module) -> Architecture | None:
             shown = index.options_for(f"timm:{name}", model.state_dict())
             options |= {key: size for key, size in shown.items() if size or key not in options}
         return Architecture("timm", name, options)
+    if diffusers.is_model(model) and type(model).__module__.startswith("diffusers."):
+        with suppress(TypeError):
+            return Architecture("diffusers", type(model).__name__, {"config": diffusers.public(model.config)})
     states = [model.state_dict(), *standard_keys(model.state_dict())] if is_from(model, "torchvision") else []
     for match in (match for state in states for match in index.matches(state)):
         if match.library == "torchvision":

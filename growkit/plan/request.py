@@ -1,6 +1,7 @@
 """What the user asks for, checked once."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from difflib import get_close_matches
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from growkit.errors import RequestError
 from growkit.limits import MAX_AMOUNT, MAX_LAYERS
@@ -41,6 +41,7 @@ class Request:
     rounds_down: bool = False
     _: KW_ONLY
     # The rest belong to one call, and are not stored with the growth.
+    labels: Sequence[str] = ()
     blocks: int | None = None
     where: Sequence[str] = ("even",)
     # It continues the model's last growth, whose entries stay new.
@@ -52,18 +53,21 @@ class Request:
     inplace: bool = False
     # Make large tensors only while they are used, which saves memory and costs time.
     lazy: bool = False
-    optimizer: Optimizer | Sequence[Optimizer] | None = None
+    optimizer: Any = None
     # For gradmax.
     batches: Sequence[Any] | None = None
     loss: Callable[[nn.Module, Any], torch.Tensor] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("only", "skip", "protect", "where"):
+        for name in ("only", "skip", "protect", "where", "labels"):
             value = getattr(self, name) or ()
             texts = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
             if not all(isinstance(text, str) for text in texts):
                 raise RequestError(f"{name} must be a text or a list of texts; got {value!r:.60}")
             object.__setattr__(self, name, texts)
+        if self.labels:
+            _check_labels(self.labels, self.outputs)
+            object.__setattr__(self, "outputs", len(self.labels))
         for name, least in (("channels", 1), ("multiple_of", 1), ("outputs", 0), ("inputs", 0), ("seed", 0)):
             if name != "channels" or self.channels is not None:
                 object.__setattr__(self, name, _whole(name, getattr(self, name), least))
@@ -117,6 +121,15 @@ class Request:
 
 
 OPTIONS = tuple(field.name for field in fields(Request) if not field.kw_only)
+
+
+def _check_labels(labels: Sequence[str], outputs: Any) -> None:
+    if odd := [label for label in labels if not label.strip() or len(label.splitlines()) > 1]:
+        raise RequestError(f"a label is a name on one line; got {odd[0]!r:.60}")
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        raise RequestError(f"the label {repeated[0]!r:.60} is given twice")
+    if outputs not in (0, len(labels)):
+        raise RequestError(f"{len(labels)} label(s) can't name {outputs!r} outputs; leave outputs out")
 
 
 def _integer(value: Any) -> Any:

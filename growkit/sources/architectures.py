@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from growkit.errors import CheckpointError, RequestError, refusing
-from growkit.integrations import timm, torchvision, transformers
+from growkit.integrations import diffusers, timm, torchvision, transformers
 from growkit.models import MODELS
 from growkit.pipeline.history import Architecture, History, history_of
 from growkit.trace.tensors import named_tensors, swap_tensors
@@ -21,6 +21,7 @@ _BUILDERS = {
     "torchvision": torchvision.build,
     "timm": timm.build,
     "transformers": transformers.build,
+    "diffusers": diffusers.build,
     "growkit": lambda name, options: MODELS[name](**options),
 }
 

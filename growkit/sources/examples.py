@@ -1,13 +1,13 @@
 """Example inputs for a model that came from a file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from growkit.errors import Attempt, RequestError
-from growkit.integrations import timm, torchvision
+from growkit.integrations import diffusers, timm, torchvision
 from growkit.integrations.transformers import has_config
 from growkit.integrations.transformers_inputs import inputs_for
 from growkit.pipeline.examples import make_examples
@@ -28,18 +28,28 @@ def example_for(model: nn.Module, shapes: Sequence[Sequence[int]] = ()) -> Examp
         candidates = list(_of_shapes(model, shapes))
     elif has_config(model):
         candidates = list(map(Example.of, inputs_for(model)))
+    elif diffusers.is_model(model) and (known := _first_running(model, diffusers.inputs_for(model))):
+        return known
     elif history.inputs:
         candidates = [make_inputs(history.inputs)]
         for step in history.steps:
             candidates = [widen_example(candidates[0], step)]
     else:
         candidates = make_examples(history.examples, model)[:1] or list(_guesses(model))
-    weight = next(model.parameters(), torch.empty(0))
-    candidates = [c.to(weight.dtype).map(lambda tensor: tensor.to(weight.device)) for c in candidates]
-    chosen = candidates[0] if len(candidates) == 1 else next((c for c in candidates if _runs(model, c)), None)
+    chosen = _placed(model, candidates[0]) if len(candidates) == 1 else _first_running(model, candidates)
     if chosen is None and not shapes:
         raise RequestError("can't tell what input this model takes; give --input-shape, such as 1,3,224,224")
-    return chosen or candidates[0]
+    return chosen or _placed(model, candidates[0])
+
+
+def _placed(model: nn.Module, inputs: Any) -> Example:
+    weight = next(model.parameters(), torch.empty(0))
+    return Example.of(inputs).to(weight.dtype).map(lambda tensor: tensor.to(weight.device))
+
+
+def _first_running(model: nn.Module, candidates: Iterable[Any]) -> Example | None:
+    placed = (_placed(model, inputs) for inputs in candidates)
+    return next((example for example in placed if _runs(model, example)), None)
 
 
 def _runs(model: nn.Module, example: Example) -> bool:

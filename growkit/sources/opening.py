@@ -11,7 +11,7 @@ from torch import nn
 from growkit.apply.copying import copy_with
 from growkit.apply.step_limit import watch_optimizers
 from growkit.errors import CheckpointError, some
-from growkit.integrations import hub, timm
+from growkit.integrations import diffusers, hub, timm
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import Architecture, History, history_of
 from growkit.pipeline.recognition import suggest_architecture
@@ -34,6 +34,8 @@ _USUAL_NAMES = (
     "growkit.safetensors",
     "model.safetensors",
     "model.safetensors.index.json",
+    diffusers.WEIGHTS,
+    f"{diffusers.WEIGHTS}.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
@@ -53,6 +55,8 @@ class Source:
     has_folder: bool = False
     # What `load` should warn of.
     warnings: list[str] = field(default_factory=list)
+    # Says what else a training checkpoint has.
+    left_out: str = ""
 
     @cached_property
     def example(self) -> Example:
@@ -67,6 +71,7 @@ def locate(source: PathLike) -> Path:
             path = hub.download(source)
         if not path.is_dir():
             return path
+        diffusers.check_not_pipeline(path)
         usual = [file for name in _USUAL_NAMES if (file := find(path, name))]
         found = usual[:1] or [
             f for f in sorted(path.iterdir()) if f.suffix.lower() in (".safetensors", *PICKLE_SUFFIXES)
@@ -111,9 +116,15 @@ def open_source(
     if "model_type" in settings:
         pretrained, left = read_pretrained(settings, without_wrappers(tensors), path.parent)
         return Source(
-            pretrained, path, input_shapes, notes + weights.notes + left, has_folder=True, warnings=left
+            pretrained,
+            path,
+            input_shapes,
+            notes + left,
+            has_folder=True,
+            warnings=left,
+            left_out=weights.left_out,
         )
-    if model is None and record is None and not timm.is_config(settings):
+    if model is None and record is None and not _is_library_config(settings):
         model = fallback
     record = record or metadata.Record(History())
     if isinstance(model, str) and naming.is_factory(model):
@@ -125,17 +136,32 @@ def open_source(
     else:
         model = build(architecture, tensors)
     core, guesses = core_of(model), list[str]()
+    if diffusers.is_config(settings):
+        tensors = diffusers.current_keys(core, tensors)
     if not record.class_name:
         tensors, guesses = keys.adapt(core, best_spelling(core, tensors))
     restore(core, record, tensors, architecture)
     if timm.is_config(settings):
         timm.adopt_config(core, settings)
-    notes = weights.notes + ([_assumption(architecture)] if architecture and architecture.inferred else [])
+    notes = [_assumption(architecture)] if architecture and architecture.inferred else []
     guesses += _other_classes(core, record)
-    has_folder = timm.is_config(settings) or path.name == "growkit.safetensors"
+    is_stock = record.class_name and path.name in _USUAL_NAMES and _is_library_config(_settings(path))
+    has_folder = bool(is_stock) or _is_library_config(settings) or path.name == "growkit.safetensors"
     return Source(
-        model.eval(), path, input_shapes, notes + guesses, extras, record.notes, has_folder, guesses
+        model.eval(),
+        path,
+        input_shapes,
+        notes + guesses,
+        extras,
+        record.notes,
+        has_folder,
+        guesses,
+        weights.left_out,
     )
+
+
+def _is_library_config(settings: dict[str, Any]) -> bool:
+    return timm.is_config(settings) or diffusers.is_config(settings)
 
 
 def _other_classes(model: nn.Module, record: metadata.Record[History]) -> list[str]:
@@ -182,6 +208,8 @@ def _architecture(
         )
     if timm.is_config(settings):
         return naming.from_timm_config(settings, tensors)
+    if diffusers.is_config(settings):
+        return Architecture("diffusers", str(settings["_class_name"]), {"config": diffusers.public(settings)})
     return naming.inferred(tensors, path)
 
 

@@ -100,11 +100,11 @@ def write_pretrained(model: Any, folder: Path) -> bool:
             model.save_pretrained(folder, max_shard_size="5GB")
         write_generation_config(model, folder)
         with Attempt("loading the written folder"):
-            return _is_the_same(model, type(model).from_pretrained(folder, dtype="auto"))
+            return is_the_same(model, type(model).from_pretrained(folder, dtype="auto"))
     return False
 
 
-def _is_the_same(model: nn.Module, rebuilt: nn.Module) -> bool:
+def is_the_same(model: nn.Module, rebuilt: nn.Module) -> bool:
     settings = differences.other_settings(model, rebuilt)
     # A run in eval mode shows nothing of dropout.
     if any(differences.other_layers(model, rebuilt)) or any(

@@ -15,20 +15,20 @@ from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import History, history_of
 from growkit.pipeline.new_entries import write_sidecar
 from growkit.pipeline.recognition import suggest_architecture
-from growkit.sources import pretrained, rebuilding
+from growkit.sources import pretrained, rebuilding, stock
 from growkit.sources.differences import edits_to_grown_parts, same_weights
 from growkit.sources.edits import Edits
 from growkit.sources.weights import read_weights
 from growkit.store import metadata
-from growkit.store.files import PICKLE_SUFFIXES, PathLike, atomic, is_safetensors
+from growkit.store.files import PathLike, atomic, is_pickle, is_safetensors
 from growkit.store.metadata import Tensors
 from growkit.store.writing import write_file
 from growkit.trace.tensors import first_names
 
 
 def check_target(path: Path) -> None:
-    if path.suffix.lower() in PICKLE_SUFFIXES:
-        raise CheckpointError(f"growkit writes safetensors only; end {path.name} in .safetensors")
+    if is_pickle(path):
+        raise CheckpointError(f"growkit writes a model as safetensors only; end {path.name} in .safetensors")
     try:
         if is_safetensors(path) and path.exists() and not path.is_file():
             raise CheckpointError(f"{path} is {'a folder' if path.is_dir() else 'not an ordinary file'}")
@@ -44,7 +44,7 @@ def check_target(path: Path) -> None:
 def write(
     model: nn.Module, path: Path, complete: Callable[[Path], None] | None = None, *, overwrite: bool = True
 ) -> bool:
-    """Say if stock transformers loads the result. `complete` adds to a folder before it gets its name."""
+    """Say if the model's library loads the result. `complete` adds to a folder before it gets its name."""
     check_target(path)
     # A routed model is a network with its routes beside it.
     parts: Any = getattr(type(model), "checkpoint_parts", lambda plain: (plain, {}, {}))
@@ -65,6 +65,8 @@ def write(
             _write_file(core, staged / "growkit.safetensors", extras, notes)
             if has_config(core):
                 write_generation_config(core, staged)
+            elif stock.has_stock_folder(core) and not extras:
+                is_native = stock.make_stock(core, staged / "growkit.safetensors")
         if complete:
             complete(staged)
     return is_native

@@ -1,10 +1,8 @@
 """Read weights from the files that people have. Nothing in a file is ever run."""
 
-import argparse
 import json
 import pickle
 import re
-import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -17,33 +15,22 @@ from safetensors import SafetensorError, safe_open
 from growkit.errors import CheckpointError, first_line, some
 from growkit.integrations.transformers import special_float
 from growkit.limits import MAX_METADATA_BYTES
+from growkit.sources.pickles import unpickle
 from growkit.store.files import is_safetensors
 from growkit.store.metadata import Tensors
 
+# Where a training checkpoint has what a safetensors file has as metadata.
+RECORD_KEY = "growkit"
 _USUAL_KEYS = ("", "state_dict", "model", "model_state_dict", "model_state", "net")
 _QUANTISED = re.compile(r"qweight|_packed_params|\.absmax|weight_packed|\.SCB$")
-
-
-_IGNORED = (
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *("numpy.dtype", "numpy.ndarray", "datetime.datetime", "datetime.date", "datetime.timedelta"),
-    *(f"{home}.{name}Path" for home in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
-)
-
-
-class _Ignored:
-    """Stands in for a pickled value that is no weight, so that none of its own code runs."""
-
-    def __init__(self, *arguments: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None: ...
 
 
 @dataclass
 class Weights:
     tensors: Tensors
     metadata: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    # Says what else a training checkpoint has.
+    left_out: str = ""
 
 
 def read_weights(path: Path, as_safetensors: bool = False) -> Weights:
@@ -101,12 +88,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _read_pickle(path: Path) -> Weights:
-    # Training scripts often save their arguments and scores beside the weights.
-    allowed: list[Any] = [argparse.Namespace, *((_Ignored, name) for name in _IGNORED)]
-    with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
-        content = torch.load(path, map_location="cpu", weights_only=True)
+    content = unpickle(path)
     found = dict(_state_dicts(content, ""))
     usual = [key for key in found if key.rpartition("/")[2] in _USUAL_KEYS]
+    usual = [key for key in usual if "/" not in key] or usual
     if not found:
         raise CheckpointError(f"{path} contains no dictionary of weights")
     if len(found) > 1 and len(usual) != 1:
@@ -114,9 +99,11 @@ def _read_pickle(path: Path) -> Weights:
             f"{path} contains several sets of weights ({some(list(found))}); save the one to grow by itself"
         )
     key = (usual or list(found))[0]
-    others = [str(name) for name in content if key and name != key.partition("/")[0]]
-    notes = [f"only {key!r} is read from {path.name}, not {some(others)}"] if others else []
-    return Weights(found[key], notes=notes)
+    others = [str(name) for name in content if key and name not in (key.partition("/")[0], RECORD_KEY)]
+    left_out = f"only {key!r} is read from {path.name}, not {some(others)}" if others else ""
+    record = content.get(RECORD_KEY) if key else None
+    stored = {str(name): str(text) for name, text in record.items()} if isinstance(record, dict) else {}
+    return Weights(found[key], stored, left_out)
 
 
 def _state_dicts(content: Any, place: str, depth: int = 4) -> Iterator[tuple[str, Tensors]]:

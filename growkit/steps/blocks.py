@@ -13,6 +13,7 @@ from torch import nn
 from growkit.apply.copying import copy_part
 from growkit.errors import NothingToGrowError, RequestError, VerificationError, some
 from growkit.integrations.timm import follow_blocks
+from growkit.integrations.transformers import cache_shortage
 from growkit.limits import MAX_LAYERS, check_memory
 from growkit.plan.block_facts import PER_BLOCK, BlockFacts, renumber
 from growkit.plan.blocks import PLACES, Block, choose_places, choose_sources, find_blocks
@@ -109,7 +110,11 @@ class Blocks(Step):
         """The difference if the step passes, and infinity if not."""
         if not trial.passes(self, found := trial.difference(self, {})):
             return math.inf
+        shortage = cache_shortage(trial.model)
         with trial.installed(self, {}) as grown:
+            if cache_shortage(grown) > shortage:
+                trial.failure = "transformers' generate would make a cache with too few layers"
+                return math.inf
             trace = trace_model(grown, trial.examples)
             called = trace.calls.keys() - {traced.path.example.method for traced in trace.paths}
             if idle := [path for path in self.added(grown) if path not in called]:

@@ -20,6 +20,10 @@ def is_safetensors(path: Path) -> bool:
     return path.suffix.lower() == ".safetensors"
 
 
+def is_pickle(path: Path) -> bool:
+    return path.suffix.lower() in PICKLE_SUFFIXES
+
+
 def find(folder: Path, name: str) -> Path | None:
     """The file of this name, in any letter case."""
     if (folder / name).exists():
@@ -56,12 +60,15 @@ def claimed(path: PathLike) -> Iterator[None]:
 def atomic(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield a place to write a file or make a folder, and move that to `path` if the block succeeds.
 
-    If `path` is a link, it stays one, and what it leads to is replaced.
+    If `path` is a link, it stays one, and what it leads to is replaced. A blob in a cache, which is named by
+    its contents and has no suffix, is left alone: the link is replaced.
     """
     target = Path(os.path.realpath(path))
     try:
         if target.is_symlink():
             raise CheckpointError(f"can't write {path}: it is a link that leads to itself")
+        if target.is_file() and not target.suffix:
+            target = Path(path).absolute()
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".partial", ".growkit-", target.parent) as scratch:
             staged = Path(scratch, "unfinished")

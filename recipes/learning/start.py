@@ -2,6 +2,7 @@
 
 import glob
 import inspect
+import warnings
 from functools import partial
 
 import torch
@@ -18,6 +19,7 @@ from torch import nn
 
 import growkit
 from growkit.errors import Attempt, GrowkitError
+from growkit.integrations.transformers import StockLoaderWarning
 
 _NEW_CHANNELS = 16
 _RANDOM_FEATURES = 5000
@@ -83,4 +85,5 @@ def _widen(backbone: nn.Module, example: torch.Tensor, interpolate: bool, seed: 
     inputs = {"pixel_values": example, "interpolate_pos_encoding": True} if interpolate else example
     groups = growkit.analyze(backbone, inputs).groups
     inner = [glob.escape(group.writers[0]) for group in groups if not group.held and len(group.writers) == 1]
-    growkit.expand(backbone, inputs, _NEW_CHANNELS, only=inner, native=False, seed=seed, inplace=True)
+    with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
+        growkit.expand(backbone, inputs, _NEW_CHANNELS, only=inner, native=False, seed=seed, inplace=True)

@@ -150,7 +150,7 @@ def test_only_sizes_and_eps_can_be_set(path, change, tmp_path):
                 "name": "GPT2Model",
                 "options": {"config": {"n_layer": 10**9, "n_embd": 12}},
             },
-            "far larger",
+            "the limit is",
         ),
     ],
 )

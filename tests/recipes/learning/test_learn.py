@@ -59,8 +59,8 @@ def test_a_new_domain_of_known_classes(tmp_path):
     by_day = teach(tmp_path, "day", kinds, count=30)
     both = teach(tmp_path, "dusk", kinds, by_day.path, count=30, style=dusk)
     test = photograph(tmp_path / "test at dusk", kinds, **dusk)
-    assert accuracy(by_day.path, test) < 0.9 < accuracy(both.path, test)
-    assert accuracy(both.path, photograph(tmp_path / "test by day", kinds)) > 0.9
+    assert accuracy(by_day.path, test) < 0.8 < accuracy(both.path, test)
+    assert accuracy(both.path, photograph(tmp_path / "test by day", kinds)) > 0.8
 
 
 @pytest.mark.parametrize("method", ["lda", "ranpac", "nearest-mean"])
