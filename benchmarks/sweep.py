@@ -18,6 +18,7 @@ import growkit
 from growkit.errors import NothingToGrowError
 from growkit.trace.example import Example
 from growkit.trace.explore import trace_model
+import time
 
 RESULTS = Path(__file__).parent / "results"
 TOLERANCE = 1e-4
@@ -106,11 +107,12 @@ def main(title: str, names: Sequence[str], one: Callable[[str], Row]) -> None:
     warnings.simplefilter("ignore")
     for name in chosen or [name for name in names if name not in read(title)]:
         torch.manual_seed(0)
+        began = time.process_time()
         try:
             row = {"name": name, **one(name)}
         except Exception as error:
             row = {"name": name, "status": "crash", "error": repr(error)[:300]}
-        print(json.dumps(row), flush=True)
+        print(f"{time.process_time() - began:.0f} s", json.dumps(row), flush=True)
         rows = read(title) | {name: row}
         (RESULTS / f"{title}.jsonl").write_text("".join(json.dumps(rows[key]) + "\n" for key in sorted(rows)))
         gc.collect()

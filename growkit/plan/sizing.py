@@ -97,7 +97,7 @@ def alignment_notes(model: nn.Module, planner: Planner) -> list[str]:
         return []
     multiple = lost[0]
     try:
-        growth = planner.growth_for(replace(planner.request, multiple_of=multiple))
+        growth = planner.growth_for(replace(planner.request, multiple_of=multiple, rounds_down=False))
     except RequestError:
         return []
     nearest = sorted({group.width + growth.get(group.dim, 0) * group.unit for group in grown})

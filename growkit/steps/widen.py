@@ -202,6 +202,7 @@ def _changes(planner: Planner) -> list[GroupChange]:
     for group in planner.groups:
         why, added = group.dim.hold, planner.growth.get(group.dim, 0) * group.unit
         asked = planner.exact_amounts.get(group.dim) or planner.request.wanted(group.width)
+        asked = added if planner.request.rounds_down and group.dim not in planner.exact_amounts else asked
         reason, cause = (why.reason, why.cause.name.lower()) if why else (None, None)
         changes.append(
             GroupChange(
