@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import tempfile
+import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +19,6 @@ import growkit
 from growkit.errors import NothingToGrowError
 from growkit.trace.example import Example
 from growkit.trace.explore import trace_model
-import time
 
 RESULTS = Path(__file__).parent / "results"
 TOLERANCE = 1e-4

@@ -1,4 +1,4 @@
-"""Write growkit/store/index.json from the installed torchvision and timm. Takes about ten minutes."""
+"""Write growkit/integrations/index.json from the installed torchvision and timm. Takes about ten minutes."""
 
 import json
 import sys
@@ -83,7 +83,7 @@ def main() -> None:
                 by_plan[plan_of(architecture) if len(alike) > 1 else ""].append(str(architecture))
             listed[shapes] = list(by_plan.values())
         lines.append(json.dumps({**json.loads(key), "models": listed}, separators=(",", ":")))
-    target = Path(__file__).parents[1] / "growkit" / "store" / "index.json"
+    target = Path(__file__).parents[1] / "growkit" / "integrations" / "index.json"
     target.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 

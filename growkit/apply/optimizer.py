@@ -170,6 +170,8 @@ def carry_optimizer(
     names = {new[name]: name for name in old}
     homes = [(o, g, p, names[p]) for o in everyone for g in o.param_groups for p in g["params"] if p in names]
     adopted = [(_adopt(homes, name, new[name], model), new[name]) for name in new if name not in old]
+    for group in {id(home[1]): home[1] for home, _ in adopted if home}.values():
+        _put_in_order(group, new, old)
     for table in tables:
         table.write()
     for home, parameter in adopted:
@@ -177,6 +179,20 @@ def carry_optimizer(
             home[0].state[parameter] = state
     for optimizer in everyone:
         optimizers.refresh(optimizer)
+
+
+def _put_in_order(group: Group, new: Parameters, old: Parameters) -> None:
+    """A state_dict goes by position, so a group lists its parameters as a new one for the grown model would."""
+    names = {parameter: name for name, parameter in new.items()}
+    ranks = {parameter: rank for rank, parameter in enumerate(names)}
+    places = [index for index, parameter in enumerate(group["params"]) if parameter in names]
+    own = [group["params"][index] for index in places]
+    earlier = [ranks[parameter] for parameter in own if names[parameter] in old]
+    ordered = sorted(own, key=ranks.__getitem__) if earlier == sorted(earlier) else own
+    for index, parameter in zip(places, ordered, strict=True):
+        group["params"][index] = parameter
+        if "param_names" in group:
+            group["param_names"][index] = names[parameter]
 
 
 def _adopt(
@@ -221,7 +237,8 @@ def keep_only(given: Any, parameters: Parameters, trained: Parameters, model: nn
     known = {name: parameter for name, parameter in parameters.items() if parameter in present}
     # One that is missing and takes gradients was left out on purpose.
     frozen = {name: p for name, p in trained.items() if name not in known and not p.requires_grad}
-    carry_optimizer(given, known, known | frozen, Resizing(), model)
+    wanted = {name: parameter for name, parameter in parameters.items() if name in known or name in frozen}
+    carry_optimizer(given, known, wanted, Resizing(), model)
     tables, dropped = list(_tables(given)), set(parameters.values()) - set(trained.values())
     for group in (group for optimizer in everyone for group in optimizer.param_groups):
         kept = [parameter not in dropped for parameter in group["params"]]

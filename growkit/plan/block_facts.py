@@ -11,6 +11,7 @@ from torch import nn
 from growkit.errors import Attempt
 from growkit.integrations.transformers import has_config, quietly
 from growkit.plan.blocks import block_lists
+from growkit.torch_private import children_of
 from growkit.trace import attributes
 from growkit.trace.attributes import join
 
@@ -29,6 +30,26 @@ class BlockFacts:
         self.model, self.modules, self.lists = model, dict(modules), block_lists(modules)
         self.owners, self.numbers = attributes.owners(model), attributes.numbers(model)
         self.stated = self._stated_by_configs()
+
+    def length(self, name: str) -> int:
+        return len(children_of(self.modules[name]))
+
+    def siblings(self, name: str) -> list[str]:
+        """The lists of the same length in the same module, with this one."""
+        home = name.rpartition(".")[0]
+        beside = (join(home, key) for key in children_of(self.modules[home])) if name else ()
+        lists = [path for path in beside if isinstance(self.modules.get(path), nn.ModuleList)]
+        return [path for path in lists if self.length(path) == self.length(name)] if name in lists else [name]
+
+    def numbers_beside(self, name: str) -> list[str]:
+        """The attributes of the list's owner that equal its length."""
+        return [
+            path
+            for path, value in self.numbers.items()
+            if type(value) is int
+            and value == self.length(name)
+            and path.rpartition(".")[0] == name.rpartition(".")[0]
+        ]
 
     def _module_of(self, path: str) -> str:
         while path not in self.modules:

@@ -4,13 +4,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from torch import nn
 
 from growkit.couple.coupler import couple
 from growkit.couple.values import Coupling
 from growkit.errors import NothingToGrowError, RequestError, some
-from growkit.plan.identity import Identity, identity_of
+from growkit.plan.identity import Identity, branch_of, identity_of
 from growkit.plan.request import Request, matching
 from growkit.torch_private import children_of
 from growkit.trace.attributes import join
@@ -26,6 +27,7 @@ class Block:
     parent: str
     position: int
     module: nn.Module
+    shape: tuple[int, ...]
     # None if no constants make it the identity.
     identity: Identity | None
 
@@ -55,26 +57,33 @@ def _is_block(children: list[nn.Module], position: int) -> bool:
     return is_repeated and bool(children_of(child)) and any(True for _ in child.parameters())
 
 
+def _called_parts(trace: Trace, path: str, module: nn.Module) -> list[str]:
+    """A block may be a container whose parts the model calls, as in `for attention, mlp in self.layers`."""
+    if path in trace.calls:
+        return [path] if trace.calls[path][0].outputs else []
+    children = children_of(module).items() if isinstance(module, nn.ModuleList | nn.ModuleDict) else ()
+    return [part for name, child in children for part in _called_parts(trace, join(path, name), child)]
+
+
 def _shape_keeping(trace: Trace, coupling: Coupling) -> Iterator[tuple[int, Block]]:
     modules = dict(trace.modules)
     for parent, children in block_lists(trace.modules).items():
+        searches = [identity_of, branch_of][: 1 + isinstance(modules[parent], nn.ModuleList)]
         for position, name in enumerate(children_of(modules[parent])):
-            path = join(parent, name)
-            if (
-                not _is_block(children, position)
-                or path not in trace.calls
-                or not trace.calls[path][0].outputs
+            path, results, identities = join(parent, name), [], []
+            for part in (
+                _called_parts(trace, path, children[position]) if _is_block(children, position) else ()
             ):
-                continue
-            inputs, (output, *_) = trace.calls[path][0]
-            result = coupling.values[output]
-            sources = [coupling.values[node] for node in inputs if node.meta["shape"] == output.meta["shape"]]
-            found = (identity_of(coupling, path, source, result) for source in sources)
-            if sources:
-                yield (
-                    result.order,
-                    Block(path, parent, position, children[position], next(filter(None, found), None)),
-                )
+                inputs, (output, *_) = trace.calls[part][0]
+                sources = [coupling.values[n] for n in inputs if n.meta["shape"] == output.meta["shape"]]
+                results += [result := coupling.values[output]] * bool(sources)
+                found = (search(coupling, part, source, result) for search in searches for source in sources)
+                identities += islice(filter(None, found), 1)
+            if results:
+                constants = {key: value for each in identities for key, value in each.constants.items()}
+                identity = Identity(constants, identities[-1].last_norm) if identities else None
+                block = Block(path, parent, position, children[position], tuple(results[-1].shape), identity)
+                yield results[-1].order, block
 
 
 def find_blocks(trace: Trace, request: Request) -> list[Block]:
@@ -93,17 +102,13 @@ def find_blocks(trace: Trace, request: Request) -> list[Block]:
         )
     blocks = _at_one_level(residual or found)
     # A first block often has something that the others share, such as a table of position biases.
-    last = {(block.parent, type(block.module), _output_shape(trace, block)): block.form for block in blocks}
+    last = {(block.parent, type(block.module), block.shape): block.form for block in blocks}
     blocks = [block for block in blocks if block.form in last.values()]
     paths = [block.path for block in found]
     skipped, chosen = matching(request.skip, paths), matching(request.only, paths)
     if not (blocks := [b for b in blocks if b.path not in skipped and (not chosen or b.path in chosen)]):
         raise NothingToGrowError("no block is left to repeat")
     return blocks
-
-
-def _output_shape(trace: Trace, block: Block) -> tuple[int, ...]:
-    return tuple(trace.calls[block.path][0].outputs[0].meta["shape"])
 
 
 def _at_one_level(blocks: list[Block]) -> list[Block]:

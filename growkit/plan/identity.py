@@ -29,6 +29,20 @@ def identity_of(coupling: Coupling, block: str, source: Value, result: Value) ->
     return Identity(constants, last_norm) if constants else None
 
 
+def branch_of(coupling: Coupling, block: str, source: Value, result: Value) -> Identity | None:
+    """For a block whose caller makes the residual sum, as in `x = x + block(x)`."""
+    search, waiting = _Search(coupling, f"{block}.", source), [result]
+    while waiting:
+        branch = waiting.pop()
+        for user in branch.users:
+            terms = user.flow.terms if user.flow else ()
+            streams = [term[0] for term in terms if len(term) == 1 and isinstance(term[0], Value)]
+            if len(terms) > 1 and any(not v.static and v.order <= source.order for v in streams):
+                return Identity(constants, {}) if (constants := search.zero(branch)) else None
+            waiting += [user] * (len(terms) == 1 and not (user.flow and user.flow.summed))
+    return None
+
+
 def _operation(value: Value) -> str:
     return value.node.meta.get("operation", "") if value.node else ""
 
@@ -79,7 +93,7 @@ class _Search:
                 return found | silenced
         return None
 
-    def _zero(self, value: Value) -> Constants | None:
+    def zero(self, value: Value) -> Constants | None:
         flow, leaf = value.flow, value.leaf
         if flow is None:
             return {leaf.name: 0.0} if leaf and leaf.trainable and leaf.name.startswith(self.prefix) else None
@@ -88,7 +102,7 @@ class _Search:
             return None
         numbers = [term[0] for term in flow.terms if len(term) == 1 and isinstance(term[0], int | float)]
         if value.static and numbers and len(flow.terms) == 2 and len(operands := flow.operands()) == 1:
-            gain = self._zero(operands[0])  # One that is written as 1 + γ.
+            gain = self.zero(operands[0])  # One that is written as 1 + γ.
             return gain and dict.fromkeys(gain, -float(plain(numbers[0])))
         return _all([self._silence(term) for term in flow.terms])
 
@@ -100,7 +114,7 @@ class _Search:
         options = sorted(
             (value for value in values if isinstance(value, Value)), key=lambda value: not value.static
         )
-        return next((found for found in map(self._zero, options) if found is not None), None)
+        return next((found for found in map(self.zero, options) if found is not None), None)
 
 
 def _all(parts: list[Constants | None]) -> Constants | None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -25,6 +25,7 @@ from growkit.trace import attributes
 from growkit.trace.attributes import join
 from growkit.trace.explore import trace_model
 from growkit.trace.lazy import LazyTensor
+from growkit.trace.paths import Source
 from growkit.trace.tensors import is_lazy, named_tensors, swap_tensors
 
 
@@ -81,12 +82,7 @@ class Blocks(Step):
         blocks = find_blocks(trial.trace, request)
         while blocks:
             sources = choose_sources(blocks, choose_places(blocks, request), request.is_exact)
-            copied = [
-                parameter
-                for run in sources.values()
-                for block in run
-                for parameter in block.module.parameters()
-            ]
+            copied = [p for run in sources.values() for block in run for p in block.module.parameters()]
             check_memory(
                 0 if is_lazy(trial.model) else sum(p.numel() * p.itemsize for p in copied if not p.is_cuda)
             )
@@ -94,6 +90,9 @@ class Blocks(Step):
             if (found := step.tried(trial)) < math.inf:
                 return trial.growth(step, {}, found)
             failure = trial.failure
+            for joint in cls._in_step(blocks, facts, request):
+                if joint != step and (found := joint.tried(trial)) < math.inf:
+                    return trial.growth(joint, {}, found)
             alone = ((place, cls._of({place: run}, facts, request)) for place, run in sources.items())
             failed = [
                 place for place, single in alone if len(sources) == 1 or single.tried(trial) == math.inf
@@ -116,10 +115,37 @@ class Blocks(Step):
                 trial.failure = "transformers' generate would make a cache with too few layers"
                 return math.inf
             trace = trace_model(grown, trial.examples)
-            called = trace.calls.keys() - {traced.path.example.method for traced in trace.paths}
-            if idle := [path for path in self.added(grown) if path not in called]:
+            # The search for unreached layers calls them by itself.
+            asked = {i for i, traced in enumerate(trace.paths) if traced.path.source is not Source.LAYER}
+            called = [
+                f"{path}."
+                for path, calls in trace.calls.items()
+                if any(not call.outputs or call.outputs[0].meta["path"] in asked for call in calls)
+            ]
+            if idle := [
+                path for path in self.added(grown) if not any(c.startswith(f"{path}.") for c in called)
+            ]:
                 trial.failure = f"the model's code never calls {idle[0]}"
         return math.inf if idle else found
+
+    @classmethod
+    def _in_step(cls, blocks: list[Block], facts: BlockFacts, request: Request) -> Iterator[Self]:
+        """For a loop that takes from several lists at once, or that counts to a number of any name."""
+        siblings = {block.parent: facts.siblings(block.parent) for block in blocks}
+        leaders = {names[0]: parent for parent, names in reversed(siblings.items())}.values()
+        leading = [block for block in blocks if block.parent in leaders or block.path in request.where]
+        known, sources = {(block.parent, block.position): block for block in blocks}, {}
+
+        def beside(block: Block, parent: str) -> Block:
+            return known.get((parent, block.position)) or replace(block, parent=parent, identity=None)
+
+        for place, run in choose_sources(leading, choose_places(leading, request), request.is_exact).items():
+            for parent in siblings[place.parent]:
+                sources[beside(place, parent)] = [beside(block, parent) for block in run]
+        yield (step := cls._of(sources, facts, request))
+        for name, old, new, _ in step.insertions:
+            for path in facts.numbers_beside(name):
+                yield replace(step, attributes=step.attributes | {path: (len(old), len(new))})
 
     @classmethod
     def _of(cls, sources: dict[Block, list[Block]], facts: BlockFacts, request: Request) -> Self:
@@ -128,7 +154,7 @@ class Blocks(Step):
         for parent in dict.fromkeys(place.parent for place in sources):
             order = orders[parent] = []
             after = {place.position: place for place in sources if place.parent == parent}
-            for position in range(len(facts.lists[parent])):
+            for position in range(facts.length(parent)):
                 order.append(position)
                 for block in sources[after[position]] if position in after else ():
                     if request.is_exact and block.identity:
@@ -154,7 +180,7 @@ class Blocks(Step):
                 for n, v in own.items()
             },
             attributes=facts.counts(
-                {path: len(order) - len(facts.lists[path]) for path, order in orders.items()}
+                {path: len(order) - facts.length(path) for path, order in orders.items()}
             ),
             seed=request.seed,
         )
@@ -166,9 +192,7 @@ class Blocks(Step):
             if tuple(children) != insertion.names:
                 raise ValueError(f"{insertion.path} has other children than those that were deepened")
             placed = list(insertion.placed())
-            blocks = [
-                copy_part(model, children[old]) if is_new else children[old] for _, old, is_new in placed
-            ]
+            blocks = [_copy(model, children[old]) if is_new else children[old] for _, old, is_new in placed]
             for place, (block, old) in enumerate(zip(blocks, insertion.order, strict=True)):
                 renumber(block, place - old)
             children.clear()
@@ -251,6 +275,13 @@ class Blocks(Step):
         return sum(
             parameter.numel() for path in sources for parameter in model.get_submodule(path).parameters()
         )
+
+
+def _copy(model: nn.Module, block: nn.Module) -> nn.Module:
+    """A new block is there to learn, even if its source is frozen."""
+    copy = copy_part(model, block)
+    is_frozen = not is_lazy(copy) and not any(parameter.requires_grad for parameter in copy.parameters())
+    return copy.requires_grad_() if is_frozen else copy
 
 
 def _filled(like: torch.Tensor, value: float) -> torch.Tensor:

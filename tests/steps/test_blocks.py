@@ -179,3 +179,91 @@ def test_the_command_deepens_and_widens_at_once(shard, tmp_path):
     new = growkit.new_entries(grown)
     assert new["model.layers.1.mlp.up_proj.weight"].all()
     assert sum(int((~mask).sum()) for mask in new.values()) == model.num_parameters()
+
+
+def branch():
+    return nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 9), nn.GELU(), nn.Linear(9, 6))
+
+
+class Loop(nn.Module):
+    def __init__(self, make, step):
+        super().__init__()
+        self.stem, self.layers = nn.Linear(4, 6), nn.ModuleList(make() for _ in range(3))
+        self.head, self.step = nn.Linear(6, 2), step
+
+    def forward(self, x):
+        x = self.stem(x)
+        for layer in self.layers:
+            x = self.step(layer, x)
+        return self.head(x)
+
+
+def two_halves(layer, x):
+    first, second = layer
+    x = first(x) + x
+    return x + 0.5 * second(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "step"),
+    [
+        (branch, lambda layer, x: x + nn.functional.dropout(layer(x), 0.1, layer.training)),
+        (lambda: nn.ModuleList([branch(), branch()]), two_halves),
+        (
+            lambda: nn.ModuleDict({"norm": nn.LayerNorm(6), "mlp": branch()}),
+            lambda layer, x: x + layer["mlp"](layer["norm"](x)),
+        ),
+    ],
+    ids=["sum in the loop", "pairs", "dictionaries"],
+)
+def test_blocks_whose_residual_sum_is_in_the_loop(make, step, tmp_path):
+    model = randomise(Loop(make, step), x := torch.randn(5, 4))
+    growkit.save(deep := growkit.deepen(model, x, 2), tmp_path / "deep.safetensors")
+    assert len(deep.layers) == 5 and idle_parameters(deep, x) == []
+    assert (
+        output_difference(model, growkit.load(tmp_path / "deep.safetensors", model), torch.randn(3, 4)) == 0
+    )
+
+
+class Zipped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classes, self.n, self.norms = 3, 3, nn.ModuleList(nn.LayerNorm(6) for _ in range(3))
+        self.first, self.second = (nn.ModuleList(branch() for _ in range(3)) for _ in range(2))
+
+    def forward(self, x):
+        for index in range(self.n):
+            x = x + self.first[index](self.norms[index](x))
+            x = x + self.second[index](x)
+        return x
+
+
+def test_lists_that_one_loop_takes_from_grow_together(tmp_path):
+    model = randomise(Zipped(), x := torch.randn(5, 6))
+    growkit.save(deep := growkit.deepen(model, x, 2), tmp_path / "deep.safetensors")
+    assert deep.n == len(deep.norms) == len(deep.first) == len(deep.second) == 5 and deep.classes == 3
+    assert (
+        output_difference(model, growkit.load(tmp_path / "deep.safetensors", model), torch.randn(3, 6)) == 0
+    )
+    assert idle_parameters(deep, x) == []
+
+
+@pytest.mark.parametrize("strategy", ["blocks", "lateral", "depth"])
+def test_the_optimizers_state_loads_into_a_new_one_for_the_grown_model(strategy):
+    model, x = Loop(branch, lambda layer, x: x + layer(x)), torch.randn(5, 4)
+    optimizer = torch.optim.Adam(model.named_parameters())
+    if strategy == "blocks":
+        grown = growkit.deepen(model, x, 2, optimizer=optimizer)
+    else:
+        grown = growkit.expand(model, x, strategy=strategy, optimizer=optimizer)
+    (group,) = optimizer.param_groups
+    assert dict(zip(group["param_names"], group["params"], strict=True)) == dict(grown.named_parameters())
+    assert list(map(id, group["params"])) == list(map(id, grown.parameters()))
+
+
+def test_copies_of_frozen_blocks_learn():
+    model = Loop(branch, lambda layer, x: x + layer(x)).requires_grad_(False)
+    deep = growkit.deepen(model, torch.randn(5, 4), 1)
+    assert [p.requires_grad for p in deep.parameters()] == [
+        m.all() for m in growkit.new_entries(deep).values()
+    ]
