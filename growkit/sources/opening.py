@@ -134,7 +134,7 @@ def open_source(
         assert isinstance(model, nn.Module)
         model = copy_with(model, {})
     else:
-        model = build(architecture, tensors)
+        model = build(architecture, tensors, blank=True)
     core, guesses = core_of(model), list[str]()
     if diffusers.is_config(settings):
         tensors = diffusers.current_keys(core, tensors)
