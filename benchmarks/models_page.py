@@ -113,6 +113,33 @@ def transformers() -> list[str]:
     ]
 
 
+def blocks() -> list[str]:
+    sweeps = {title: list(read(title).values()) for title in ("torchvision", "timm", "transformers")}
+    counts = {
+        title: Counter(row.get("depth", row)["status"] for row in rows) for title, rows in sweeps.items()
+    }
+    others: dict[str, list[str]] = {}
+    for row in (row for rows in sweeps.values() for row in rows):
+        if (depth := row.get("depth", row))["status"] not in ("ok", "no blocks"):
+            reason = re.sub(r"a copy of .* return", "a copy of a block return", depth.get("why", "")).split(
+                ";"
+            )[0]
+            others.setdefault(REMARKS.get(depth["status"], "") + reason, []).append(row["name"])
+    return [
+        "## Blocks",
+        "`deepen(blocks=2)` on the same models. It passes if the saved and reloaded model is exact, and every new "
+        "weight tensor gets gradient within three steps.",
+        table(
+            ("sweep", "have block lists", "pass", "refused"),
+            (
+                (title, *map(str, (found.total() - found["no blocks"], found["ok"], found["refused"])))
+                for title, found in counts.items()
+            ),
+        ),
+        table(("the others", "why"), ((", ".join(names), reason) for reason, names in others.items())),
+    ]
+
+
 if __name__ == "__main__":
-    parts = [INTRODUCTION.rstrip(), *torchvision(), *timm(), *transformers()]
+    parts = [INTRODUCTION.rstrip(), *torchvision(), *timm(), *transformers(), *blocks()]
     (Path(__file__).parents[1] / "docs" / "models.md").write_text("\n\n".join(parts) + "\n")

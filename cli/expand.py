@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from growkit.cli.help import Command
 from growkit.cli.shared import show, source_options
 
 from growkit.options import DTYPES, INITS, STRATEGIES
@@ -40,7 +41,11 @@ def _labels(context: click.Context, parameter: click.Parameter, values: tuple[st
     return [name.strip() for row in csv.reader(values, skipinitialspace=True) for name in row or [""]]
 
 
-@click.command()
+@click.command(
+    cls=Command,
+    example="distilbert/distilgpt2 --blocks 2 --channels 64 -o bigger",
+    headings={"channels": "How much", "strategy": "How", "model": "The source", "output": "The result"},
+)
 @click.argument("source")
 @click.option("-n", "--channels", type=click.IntRange(min=1), help="Channels to add to each hidden group.")
 @click.option("--ratio", type=float, help="Instead of --channels: the new width over the old, such as 1.5.")

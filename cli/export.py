@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import click
+from growkit.cli.help import Command
 from growkit.cli.learn import architecture_option, printable
 
 
-@click.command()
+@click.command(cls=Command, example="week2.safetensors -o animals.onnx")
 @click.argument("model")
 @click.option("-o", "--output", required=True, type=click.Path(path_type=Path), help="An .onnx file.")
 @architecture_option

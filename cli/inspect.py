@@ -5,10 +5,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 import click
+from growkit.cli.help import Command
 from growkit.cli.shared import show, source_options
 
 
-@click.command()
+@click.command(cls=Command, example="model.safetensors --picture groups.png")
 @click.argument("source")
 @source_options
 @click.option("--json", "as_json", is_flag=True, help="Print every group and its tensor axes as JSON.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from growkit.cli.help import Command
 from growkit.cli.shared import show
 from growkit.recipes.learning.variants import DEFAULT_METHOD, METHODS
 
@@ -52,7 +53,7 @@ def progress_lines() -> Iterator[Callable[[str, int, int], None]]:
         yield update
 
 
-@click.command()
+@click.command(cls=Command, example="week2 --model week1.safetensors -o week2.safetensors")
 @click.argument("folder", type=click.Path(path_type=Path))
 @click.option(
     "--model",

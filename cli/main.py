@@ -31,7 +31,7 @@ class _Commands(click.Group):
 )
 @click.version_option(package_name="growkit")
 def growkit() -> None:
-    """Widen a trained PyTorch model: same class, same function, new channels that learn."""
+    """Grow a trained PyTorch model: same class, same function, new parts that learn."""
 
 
 for _command in (expand, inspect, verify, learn, predict, export, run, report, reproduce):

@@ -4,10 +4,11 @@ import sys
 from pathlib import Path
 
 import click
+from growkit.cli.help import Command
 from growkit.cli.learn import architecture_option, device_option, printable, progress_lines
 
 
-@click.command()
+@click.command(cls=Command, example="week2.safetensors new-photos --top 3 --csv labels.csv")
 @click.argument("model")
 @click.argument(
     "paths", metavar="FILE_OR_FOLDER...", nargs=-1, required=True, type=click.Path(path_type=Path)

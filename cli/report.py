@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import click
+from growkit.cli.help import Command
 from growkit.cli.shared import show
 
 
-@click.command()
+@click.command(cls=Command, example="runs --html report.html")
 @click.argument("runs", nargs=-1, required=True, type=Path, metavar="RUN_DIR...")
 @click.option("--markdown", type=Path, metavar="FILE", help="Write the tables as Markdown.")
 @click.option("--csv", type=Path, metavar="FILE", help="Write them as CSV.")

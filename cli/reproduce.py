@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import click
+from growkit.cli.help import Command
 from growkit.cli.run import progress_bar
 from growkit.recipes.errors import DataError
 from growkit.recipes.paper.experiments import SIZES, experiments
 
 
-@click.command()
+@click.command(cls=Command, example="cpu --only class-mnist-resnet")
 @click.argument("size", type=click.Choice(SIZES))
 @click.option("--data-dir", type=Path, help="Holds MNIST, and perhaps CIFAR-10, FreshStale and DomainNet.")
 @click.option("--out", "-o", type=Path, help="For the runs and results.  [default: runs/SIZE]")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import click
+from growkit.cli.help import Command
 from growkit.recipes.errors import ConfigError
 
 
@@ -26,13 +27,15 @@ def _flags(config: Any, methods: tuple[str, ...]) -> list[click.Parameter]:
     return flags
 
 
-class _WithSettings(click.Command):
+class _WithSettings(Command):
     """The methods declare flags and import torch, so they are loaded only once this command is chosen."""
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:
+        from growkit.recipes.config.shared import Config
         from growkit.recipes.training.configuration import config_class, methods
 
-        own = super().get_params(context)
+        own, names = super().get_params(context), list(config_class().model_fields)
+        self.headings[names[len(Config.model_fields)]] = "Settings of some methods"
         return [*own[:-1], *_flags(config_class(), tuple(sorted(methods()))), own[-1]]
 
 
@@ -85,7 +88,17 @@ def _settings(flags: dict[str, Any], file: Path | None) -> tuple[dict[str, Any],
     return {key: value for key, value in settings.items() if key not in given} | given, out
 
 
-@click.command(cls=_WithSettings)
+@click.command(
+    cls=_WithSettings,
+    example="permuted-mnist --method sparsegrow-routed --tasks 4",
+    headings={
+        "data_dir": "Data",
+        "epochs": "Training",
+        "growth": "Growth",
+        "batchnorm": "Scoring",
+        "device": "The machine",
+    },
+)
 @click.argument("scenario", required=False, metavar="SCENARIO")
 @click.option("--config", "file", type=Path, help="A TOML file of these settings; flags override it.")
 @click.option("--out", "-o", type=Path, help="The run folder.  [default: runs/SCENARIO-METHOD-seedN]")

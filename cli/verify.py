@@ -1,10 +1,11 @@
 """`growkit verify`."""
 
 import click
+from growkit.cli.help import Command
 from growkit.cli.shared import show, source_options
 
 
-@click.command()
+@click.command(cls=Command, example="model.safetensors model-grown.safetensors")
 @click.argument("old")
 @click.argument("new")
 @source_options

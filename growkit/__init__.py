@@ -1,4 +1,4 @@
-"""Widen a trained PyTorch model: same class, same function, new channels that learn."""
+"""Grow a trained PyTorch model: same class, same function, new parts that learn."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -202,3 +202,10 @@ def test_a_hub_that_cannot_be_reached(folder):
         message = child.communicate(timeout=120)[1]
     assert child.returncode == 1
     assert message.startswith("Error: someone/model is not a file or folder, and fetching it")
+
+
+@pytest.mark.parametrize("name", sorted(command.commands))
+def test_each_help_ends_with_an_example_that_parses(name):
+    example = CliRunner().invoke(command, [name, "--help"]).output.splitlines()[-1].split()
+    assert example[:2] == ["growkit", name]
+    command.commands[name].make_context(name, example[2:])
