@@ -114,13 +114,13 @@ def transformers() -> list[str]:
 
 
 def blocks() -> list[str]:
-    sweeps = {title: list(read(title).values()) for title in ("torchvision", "timm", "transformers")}
+    sweeps = {title: [row for row in read(title).values() if "depth" in row] for title in ("torchvision", "timm", "transformers")}
     counts = {
-        title: Counter(row.get("depth", row)["status"] for row in rows) for title, rows in sweeps.items()
+        title: Counter(row["depth"]["status"] for row in rows) for title, rows in sweeps.items()
     }
     others: dict[str, list[str]] = {}
     for row in (row for rows in sweeps.values() for row in rows):
-        if (depth := row.get("depth", row))["status"] not in ("ok", "no blocks"):
+        if (depth := row["depth"])["status"] not in ("ok", "no blocks"):
             reason = re.sub(r"a copy of .* return", "a copy of a block return", depth.get("why", "")).split(
                 ";"
             )[0]

@@ -14,18 +14,20 @@ MODELS = dict(
 )
 
 
-def small_input(model: Any) -> torch.Tensor:
-    channels, *sides = model.pretrained_cfg["input_size"]
-    for side in (128, 126, 144):
+def small(name: str) -> tuple[Any, torch.Tensor]:
+    """With small images, where the model allows them; widths are the real ones."""
+    settings = timm.get_pretrained_cfg(name)
+    channels, *sides = settings.input_size
+    for side in (96, 98, 128, 126, 144):
         with suppress(Exception), torch.no_grad():
+            model = timm.create_model(name, **{"img_size": side} if settings.fixed_input_size else {}).eval()
             model(inputs := torch.randn(2, channels, side, side))
-            return inputs
-    return torch.randn(2, channels, *sides)
+            return model, inputs
+    return timm.create_model(name).eval(), torch.randn(2, channels, *sides)
 
 
 def one(name: str) -> sweep.Row:
-    model = timm.create_model(name).eval()
-    inputs = small_input(model)
+    model, inputs = small(name)
     return {"family": MODELS[name], **sweep.measure(randomise(model, inputs), inputs)}
 
 
