@@ -114,21 +114,21 @@ def transformers() -> list[str]:
 
 
 def blocks() -> list[str]:
-    sweeps = {title: [row for row in read(title).values() if "depth" in row] for title in ("torchvision", "timm", "transformers")}
-    counts = {
-        title: Counter(row["depth"]["status"] for row in rows) for title, rows in sweeps.items()
+    sweeps = {
+        title: [row for row in read(title).values() if "depth" in row]
+        for title in ("torchvision", "timm", "transformers")
     }
+    counts = {title: Counter(row["depth"]["status"] for row in rows) for title, rows in sweeps.items()}
     others: dict[str, list[str]] = {}
     for row in (row for rows in sweeps.values() for row in rows):
         if (depth := row["depth"])["status"] not in ("ok", "no blocks"):
-            reason = re.sub(r"a copy of .* return", "a copy of a block return", depth.get("why", "")).split(
-                ";"
-            )[0]
+            reason = depth.get("why", "").partition(";")[0]
+            reason = re.sub(r"a copy of .* return", "a copy of a block return", reason)
             others.setdefault(REMARKS.get(depth["status"], "") + reason, []).append(row["name"])
     return [
         "## Blocks",
-        "`deepen(blocks=2)` on the same models. It passes if the saved and reloaded model is exact, and every new "
-        "weight tensor gets gradient within three steps.",
+        "`deepen(blocks=2)` on the same models. It passes if the saved and reloaded model is exact, and "
+        "every new weight tensor gets gradient within three steps.",
         table(
             ("sweep", "have block lists", "pass", "refused"),
             (

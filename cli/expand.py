@@ -118,7 +118,8 @@ def expand(source: str, output: Path | None, dry_run: bool, **options: Any) -> N
         for k in ("channels", "ratio", "parameters", "blocks", "where", "outputs", "labels", "inputs")
     ):
         raise click.UsageError(
-            "say how much to grow: --channels, --ratio, --parameters, --blocks, --outputs, --labels or --inputs"
+            "say how much to grow: --channels, --ratio, --parameters, --blocks, --outputs, --labels "
+            "or --inputs"
         )
 
     from growkit.api.checkpoint import expand_source

@@ -128,8 +128,8 @@ class TrainingState:
         own = [copy for copy in self.copies if copy.tensors is None]
         if not own or any(copy.holder is self.content for copy in own):
             raise CheckpointError(
-                f"{self.file} is not a dictionary with the model's state_dict under a key, and growkit writes a "
-                f"model alone as safetensors only; end {target.name} in .safetensors"
+                f"{self.file} is not a dictionary with the model's state_dict under a key, and growkit "
+                f"writes a model alone as safetensors only; end {target.name} in .safetensors"
             )
 
     def write(self, target: Path, overwrite: bool) -> None:

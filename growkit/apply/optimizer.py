@@ -182,7 +182,7 @@ def carry_optimizer(
 
 
 def _put_in_order(group: Group, new: Parameters, old: Parameters) -> None:
-    """A state_dict goes by position, so a group lists its parameters as a new one for the grown model would."""
+    """A state_dict goes by position, so a group gets the order of a new one for the grown model."""
     names = {parameter: name for name, parameter in new.items()}
     ranks = {parameter: rank for rank, parameter in enumerate(names)}
     places = [index for index, parameter in enumerate(group["params"]) if parameter in names]

@@ -70,7 +70,8 @@ def _shape_keeping(trace: Trace, coupling: Coupling) -> Iterator[tuple[int, Bloc
     for parent, children in block_lists(trace.modules).items():
         searches = [identity_of, branch_of][: 1 + isinstance(modules[parent], nn.ModuleList)]
         for position, name in enumerate(children_of(modules[parent])):
-            path, results, identities = join(parent, name), [], []
+            path, results = join(parent, name), []
+            identities: list[Identity] = []
             for part in (
                 _called_parts(trace, path, children[position]) if _is_block(children, position) else ()
             ):

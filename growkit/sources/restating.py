@@ -20,7 +20,7 @@ Place = tuple[str, int | None]
 def changed_arguments(
     model: nn.Module, build: Callable[[Arguments], nn.Module], given: Arguments
 ) -> Arguments:
-    """The changes to `given` with which `build` comes nearest to the model's shapes. The caller checks them."""
+    """The changes to `given` that bring `build` nearest to the model's shapes. The caller checks them."""
     wanted = _shapes(model)
 
     def misfits(changes: dict[Place, Any]) -> float:
@@ -68,7 +68,7 @@ def _sizes(model: nn.Module) -> dict[str, Any]:
 def _ratios(successors: dict[Any, dict[Any, None]]) -> dict[float, list[float]]:
     """What an argument such as `mlp_ratio` may have become. Constructors round the product down."""
     pairs = [(old, new) for old, news in successors.items() if type(old) is int and old for new in news]
-    ratios = defaultdict(list)
+    ratios: dict[Any, list[Any]] = defaultdict(list)
     for inner, wide_inner in pairs:
         for outer, wide_outer in pairs:
             ratios[inner / outer] += [wide_inner / wide_outer, (wide_inner + 0.25) / wide_outer]

@@ -24,7 +24,7 @@ def stock_loader(model: nn.Module, folder: Path) -> str:
 
 
 def make_stock(model: nn.Module, weights: Path) -> bool:
-    """Say if the library rebuilds this model from the folder of `weights`. If not, the folder is as it was."""
+    """Say if the library rebuilds this model from the folder of `weights`. If not, nothing changes."""
     is_timm, folder = not diffusers.is_model(model), weights.parent
     renamed = weights.rename(folder / ("model.safetensors" if is_timm else diffusers.WEIGHTS))
     with torch.random.fork_rng([]), Attempt("loading the folder with its library"):

@@ -116,7 +116,7 @@ def _pools(groups: list[Any], order: list[str], shapes: Shapes) -> Iterator[list
             yield [[n for n in order if (n in exempt) != bool(group.get("weight_decay"))] for group in groups]
 
 
-def _fits(state: Mapping[str, Any], shape: torch.Size) -> bool:
+def _fits(state: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
     """Factored second moments lack an axis, or have one of size one."""
     tensors = {k: v.shape for k, v in state.items() if isinstance(v, torch.Tensor) and v.ndim}
     factors = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}

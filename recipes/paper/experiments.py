@@ -126,6 +126,7 @@ def _defaults() -> list[Experiment]:
         "SparseGrow-routed, no growth": {**routed, "growth": "none"},
         "SparseGrow-routed, no growth, density 1/50": {**routed, "growth": "none", "density": 0.02},
     }
+    fifty = {**permuted, "tasks": 50, "test_size": 500, "literal": True}
     twelve = {"SparseGrow": {"method": "sparsegrow"}, **_OURS, "SGD": {"method": "sgd"}}
     return [
         Experiment("permuted-12", "12 permuted domains", {**permuted, "tasks": 12}, twelve),
@@ -138,9 +139,7 @@ def _defaults() -> list[Experiment]:
         Experiment(
             "ewc-10", "EWC on 10 permuted domains", {**permuted, "tasks": 10}, {"EWC": {"method": "ewc"}}
         ),
-        Experiment(
-            "permuted-50", "50 permuted domains", {**permuted, "tasks": 50, "test_size": 500}, many, (0,)
-        ),
+        Experiment("permuted-50", "50 permuted domains", fifty, many, (0,)),
     ]
 
 
@@ -190,7 +189,7 @@ def _resnets() -> list[Experiment]:
 
 
 def _cpu() -> list[Experiment]:
-    small = {"batch_size": 64, "epochs": 2, "generator_width": 8, "samples": 500}
+    small = {"batch_size": 64, "epochs": 2, "generator_width": 8, "samples": 500, "literal": True}
     mlp = {**small, "model": "mlp", "width": 256, "train_size": 10000, "test_size": 1000}
     resnet = {
         **small,
@@ -221,7 +220,7 @@ def _cpu() -> list[Experiment]:
         _tuned(
             "table4-mnist-resnet",
             "Table 4, MNIST, narrow ResNet-18",
-            {**classes, **resnet, "literal": True},
+            {**classes, **resnet},
             {label: row for label, row in _with_expansion(3, 1).items() if label not in _OURS},
             1,
             (0,),

@@ -44,9 +44,10 @@ that has another model or less data, compare the order of the rows with the pape
 
 - Figures are means over seeds ± their standard deviation. [The measures](continual-learning.md#measures)
   are defined in the guide. "At growth" and "After warm-up" are changes in the earlier tasks' accuracy.
-- In a tuned table every method had four trials on a tenth of the training set, held out, with a seed of its
-  own. The best AAC was taken, and serves all rows of that method. Tables that say "default settings" had
-  no such equal budget, so the tuned ones are the fair comparison.
+- In a tuned table every method had as many trials (four, or two on Split CIFAR-10) on a tenth of the training
+  set, held out, with a seed of its own. The best AAC was taken, and serves all rows of that method. Tables
+  that say "default settings" had no such equal budget, so the tuned ones are the fair comparison.
+- `--literal` switches off [our changes](sparsegrow.md) to the paper's method.
 - LayExp adds two channels to each hidden layer, LatConn a twin beside each layer, IDGrow a layer after each.
   They start at random, as in the paper, unless marked exact. ODInit is the warm-up after growth.
 - SparseGrow has a target density here in place of α. SparseGrow-routed picks one sparse network for each

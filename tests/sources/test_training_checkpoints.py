@@ -186,7 +186,8 @@ def test_the_trainer_resumes(tmp_path):
     state = copy.deepcopy(fit(model, 2).optimizer.state[model.lm_head.weight])
     file = tmp_path / "checkpoint-2" / "trainer_state.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"best_model_checkpoint": str(file.parent)}))
-    assert "left out" not in expand(file.parent, "-n", 32, "--blocks", 1, "-o", new := tmp_path / "new")
+    new = tmp_path / "new"
+    assert "left out" not in expand(file.parent, "-n", 32, "--blocks", 1, "-o", new)
     grown = transformers.AutoModelForCausalLM.from_pretrained(new)
     averages = [s["exp_avg"] for s in torch.load(new / "optimizer.pt")["state"].values()]
     assert any(a.shape == (96, 96) and torch.equal(a[:, :64], state["exp_avg"]) for a in averages)
