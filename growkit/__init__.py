@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from growkit.api.deepen import deepen
     from growkit.api.expand import expand, report
     from growkit.api.freezing import freeze_old, new_entries
+    from growkit.api.schedule import GrowthSchedule
     from growkit.api.storage import load, save
     from growkit.couple.custom import register_rule
     from growkit.pipeline.analysis import analyze
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Example",
     "GrowkitError",
+    "GrowthSchedule",
     "ProjectedSparseGrow",
     "RoutedSparseGrow",
     "SparseGrow",
@@ -39,6 +41,7 @@ __all__ = [
 # Imported on first use, so that `growkit --help` does not wait for torch.
 _HOMES = {
     "Example": "trace.example",
+    "GrowthSchedule": "api.schedule",
     "ProjectedSparseGrow": "sparse.projected",
     "RoutedSparseGrow": "sparse.routed",
     "SparseGrow": "sparse.sparsegrow",

@@ -10,7 +10,7 @@ from torch import nn
 from growkit.apply.averages import grow_average
 from growkit.apply.tensors import old_part
 from growkit.errors import RequestError
-from growkit.integrations.wrappers import unwrap
+from growkit.integrations.wrappers import copy_in
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.growth import Model
 from growkit.pipeline.history import History, history_of
@@ -46,14 +46,7 @@ def carry(model: nn.Module, tensors: Any, fill: float | str = 0) -> Any:
         raise RequestError(f'fill must be a number or "weights", not {fill!r}')
     if isinstance(tensors, Mapping):
         return _carried(core, history.steps[-1], tensors, fill)
-    inner = (getattr(tensors, name, None) for name in ("module", "ema", "ema_model"))
-    copy = next(
-        (unwrap(m) for m in (tensors, *inner) if isinstance(m, nn.Module) and type(unwrap(m)) is type(core)),
-        None,
-    )
-    if copy is None:
-        raise RequestError(f"{type(tensors).__name__} is neither a dict of tensors nor a copy of the model")
-    _grow_copy(copy, core, history)
+    _grow_copy(copy_in(tensors, core), core, history)
     return tensors
 
 

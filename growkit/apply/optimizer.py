@@ -249,3 +249,13 @@ def keep_only(given: Any, parameters: Parameters, trained: Parameters, model: nn
             parameter: state for parameter, state in table.states.items() if parameter not in dropped
         }
         table.write()
+
+
+def admit(given: Any, parameters: list[nn.Parameter]) -> None:
+    """For parameters that the optimizer has had all along, and that are about to get their first gradient."""
+    late = set(parameters)
+    for optimizer in () if given is None else _with_inner(given):
+        for group in optimizer.param_groups:
+            for parameter in (p for p in group["params"] if p in late and not optimizer.state.get(p)):
+                if state := optimizers.first_state(optimizer, group, parameter):
+                    optimizer.state[parameter] = state

@@ -1,7 +1,7 @@
 """torch.compile, DataParallel, DistributedDataParallel and FSDP."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import distributed, nn
@@ -23,6 +23,15 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(model.module)
     inner = compiled_original(model)
     return model if inner is None else unwrap(inner)
+
+
+def copy_in(holder: Any, model: nn.Module) -> nn.Module:
+    """The copy of the model that an average of its weights keeps."""
+    inner = (getattr(holder, name, None) for name in ("module", "ema", "ema_model"))
+    for found in (holder, *inner):
+        if isinstance(found, nn.Module) and type(unwrap(found)) is type(model):
+            return unwrap(found)
+    raise RequestError(f"{type(holder).__name__} is neither a dict of tensors nor a copy of the model")
 
 
 def check_unsharded(modules: list[tuple[str, nn.Module]]) -> None:
@@ -64,6 +73,16 @@ def refresh_wrappers(model: nn.Module) -> None:
     for ddp in _distributed(model):
         hooks = [(hook, _for_new_buckets(state)) for hook, state in comm_hooks_of(ddp)]
         rebuild_reducer(ddp, hooks, builtin_comm_hook(ddp))
+
+
+def reduce_all_but(model: nn.Module, idle: Collection[nn.Parameter]) -> None:
+    """DistributedDataParallel would wait for the gradients of parameters that no pass reaches."""
+    hidden = [parameter.requires_grad_(False) for parameter in idle if parameter.requires_grad]
+    try:
+        refresh_wrappers(model)
+    finally:
+        for parameter in hidden:
+            parameter.requires_grad_()
 
 
 def _for_new_buckets(state: Any) -> Any:

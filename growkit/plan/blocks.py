@@ -30,6 +30,8 @@ class Block:
     shape: tuple[int, ...]
     # None if no constants make it the identity.
     identity: Identity | None
+    # The modules that the model calls: the block itself, unless it is a container.
+    parts: tuple[str, ...] = ()
 
     @property
     def form(self) -> tuple[object, ...]:
@@ -72,9 +74,8 @@ def _shape_keeping(trace: Trace, coupling: Coupling) -> Iterator[tuple[int, Bloc
         for position, name in enumerate(children_of(modules[parent])):
             path, results = join(parent, name), []
             identities: list[Identity] = []
-            for part in (
-                _called_parts(trace, path, children[position]) if _is_block(children, position) else ()
-            ):
+            parts = _called_parts(trace, path, children[position]) if _is_block(children, position) else []
+            for part in parts:
                 inputs, (output, *_) = trace.calls[part][0]
                 sources = [coupling.values[n] for n in inputs if n.meta["shape"] == output.meta["shape"]]
                 results += [result := coupling.values[output]] * bool(sources)
@@ -83,7 +84,8 @@ def _shape_keeping(trace: Trace, coupling: Coupling) -> Iterator[tuple[int, Bloc
             if results:
                 constants = {key: value for each in identities for key, value in each.constants.items()}
                 identity = Identity(constants, identities[-1].last_norm) if identities else None
-                block = Block(path, parent, position, children[position], tuple(results[-1].shape), identity)
+                shape = tuple(results[-1].shape)
+                block = Block(path, parent, position, children[position], shape, identity, tuple(parts))
                 yield results[-1].order, block
 
 

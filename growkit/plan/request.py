@@ -70,13 +70,13 @@ class Request:
             object.__setattr__(self, "outputs", len(self.labels))
         for name, least in (("channels", 1), ("multiple_of", 1), ("outputs", 0), ("inputs", 0), ("seed", 0)):
             if name != "channels" or self.channels is not None:
-                object.__setattr__(self, name, _whole(name, getattr(self, name), least))
+                object.__setattr__(self, name, whole(name, getattr(self, name), least))
             if name != "seed" and (getattr(self, name) or 0) > MAX_AMOUNT:
                 raise RequestError(f"{name} is past the limit of {MAX_AMOUNT:,}")
         object.__setattr__(self, "where", self.where or ("even",))
         for name in ("blocks", "parameters"):
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, _whole(name, _integer(getattr(self, name)), 1))
+                object.__setattr__(self, name, whole(name, _integer(getattr(self, name)), 1))
         if (self.blocks or 0) > MAX_LAYERS:
             raise RequestError(f"blocks is past the limit of {MAX_LAYERS:,}")
         if self.ratio is not None:
@@ -137,7 +137,7 @@ def _integer(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _whole(name: str, value: Any, least: int) -> int:
+def whole(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise RequestError(f"{name} must be a whole number of at least {least}; got {value!r}")
     return int(value)

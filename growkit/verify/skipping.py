@@ -1,0 +1,49 @@
+"""Prove that a model computes the same whether it runs its identity blocks or skips them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from growkit.apply.skipping import UNKNOWN, Form, recording_forms, skip
+from growkit.errors import VerificationError, refusing
+from growkit.plan.blocks import Block
+from growkit.trace.example import Examples
+from growkit.trace.restore import restoring
+from growkit.trace.tensors import named_tensors, swap_tensors
+from growkit.verify.difference import difference
+from growkit.verify.precision import TOLERANCES
+
+
+def _silence(model: nn.Module, blocks: Sequence[Block]) -> None:
+    tensors = named_tensors(model)
+    constants = (item for block in blocks if block.identity for item in block.identity.constants.items())
+    swap_tensors(model, {name: torch.full_like(tensors[name], value) for name, value in constants})
+
+
+def skippable(model: nn.Module, examples: Examples, blocks: Sequence[Block]) -> dict[str, Form]:
+    """By path, the forms of those parts of the blocks that return their arguments once they are silenced."""
+    parts = {model.get_submodule(path): path for block in blocks for path in block.parts}
+    with restoring(model), recording_forms(list(parts)) as forms:
+        _silence(model, blocks)
+        for example in examples:
+            example.run(model)
+    return {parts[module]: form for module, form in forms.items() if form != UNKNOWN}
+
+
+def prove_skipping(
+    model: nn.Module, examples: Examples, blocks: Sequence[Block], forms: Mapping[str, Form]
+) -> None:
+    """A block may do more than return a result, such as leave keys for a later one."""
+    with restoring(model), refusing(VerificationError, "the model does not run without its later blocks"):
+        _silence(model, blocks)
+        expected = [example.run(model) for example in examples]
+        for path in (path for block in blocks for path in block.parts):
+            skip(part := model.get_submodule(path), forms[path])
+            part.training = True
+        found = max(map(difference, expected, (example.run(model) for example in examples)))
+    if not found <= TOLERANCES[torch.float32]:
+        raise VerificationError(
+            f"skipping the later blocks changes the output by {found:.1e} of its scale; keep those that "
+            "other code depends on with skip="
+        )

@@ -1,0 +1,181 @@
+"""`GrowthSchedule` in a plain loop."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from schedule_support import IDS, STAGES, STEPS, llama
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+from torch.utils.flop_counter import FlopCounterMode
+
+import growkit
+from growkit.models import ResNet18
+
+
+def loop(model, optimizer, schedule, steps, average=None):
+    for step in steps:
+        schedule.begin_step(step, optimizer)
+        model.train()(IDS.roll(step, 1), labels=IDS.roll(step, 1)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if average:
+            average.update_parameters(model)
+
+
+def start(**options):
+    model = llama()
+    schedule = growkit.GrowthSchedule(model, IDS, STEPS, stages=STAGES, **options)
+    return model, torch.optim.AdamW(model.parameters(), 0.01), schedule
+
+
+def flops(model, x):
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    return counter.get_total_flops()
+
+
+def test_waiting_blocks_cost_nothing_and_the_model_ends_as_it_was_built():
+    model, optimizer, schedule = start()
+    assert "After 25% of the steps: model.layers.1\n" in str(schedule)
+    costs = []
+    for step in range(STEPS):
+        loop(model, optimizer, schedule, [step])
+        costs.append(flops(model, IDS))
+    one, two, four = costs[0], costs[5], costs[10]
+    assert costs == [one] * 5 + [two] * 5 + [four] * 10
+    assert four - two == 2 * (two - one) > 0 and four == flops(llama(), IDS)
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert all(parameter.any() and optimizer.state[parameter] for parameter in model.parameters())
+
+
+def test_growth_keeps_the_function_of_the_model_and_its_average():
+    model = llama()
+    average, optimizer = AveragedModel(model), torch.optim.AdamW(model.parameters(), 0.01)
+    schedule = growkit.GrowthSchedule(model, IDS, STEPS, stages=STAGES, averages=[average])
+    loop(model, optimizer, schedule, range(10), average)
+    before = [each.train()(IDS).logits for each in (model, average.module)]
+    schedule.begin_step(10, optimizer)
+    for each, expected in zip((model, average.module), before, strict=True):
+        assert torch.equal(each(IDS).logits, expected)
+        for new, source in ((2, 0), (3, 1)):
+            assert torch.equal(*(each.model.layers[i].mlp.up_proj.weight for i in (new, source)))
+
+
+def test_a_copy_opens_until_it_equals_its_source():
+    model, _, schedule = start()
+    first, second = (layer.mlp.down_proj.weight for layer in model.model.layers[:2])
+    schedule.begin_step(0)
+    for step, share in ((5, 0), (6, 0.5), (6, 0.5), (7, 1), (8, 1)):
+        schedule.begin_step(step)
+        torch.testing.assert_close(second, share * first)
+
+
+def test_a_model_saved_midway_is_a_plain_one_that_computes_the_same(tmp_path):
+    model, optimizer, schedule = start()
+    loop(model, optimizer, schedule, range(3))
+    model.save_pretrained(tmp_path)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    for other in (stock, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert torch.equal(other.train()(IDS).logits, model(IDS).logits)
+        assert flops(other, IDS) > flops(model, IDS)
+
+
+def test_a_run_resumes_to_the_same_weights_around_a_growth():
+    model, optimizer, schedule = start()
+    saved = {}
+    for step in range(14):
+        saved[step] = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        loop(model, optimizer, schedule, [step])
+    for step in (9, 10, 11, 12):
+        again, optimizer, schedule = start()
+        again.load_state_dict(saved[step][0])
+        optimizer.load_state_dict(saved[step][1])
+        loop(again, optimizer, schedule, range(step, 14))
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_weights_of_another_run_are_refused_and_kept():
+    model, optimizer, schedule = start()
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(growkit.GrowkitError, match="not the weights of step 5"):
+        schedule.begin_step(5, optimizer)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_compiled_model_follows_the_schedule():
+    (model, optimizer, schedule), (plain, *rest) = start(), start()
+    loop(torch.compile(model, backend="eager"), optimizer, schedule, range(12))
+    loop(plain, *rest, range(12))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-4)
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6)) for _ in range(4)
+        )
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [(lambda: ResNet18(width=4), (4, 1, 16, 16)), (Branches, (4, 6))],
+    ids=["resnet", "sum"],
+)
+def test_other_kinds_of_block_join_and_learn_under_fused_sgd(build, shape):
+    model, x = build(), torch.randn(shape)
+    full, optimizer = flops(model, x), torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True)
+    schedule = growkit.GrowthSchedule(model, x, 8)
+    schedule.begin_step(0, optimizer)
+    assert flops(model, x) < 0.6 * full
+    for step in range(8):
+        schedule.begin_step(step, optimizer)
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+    assert all(parameter.grad.any() for parameter in model.parameters())
+
+
+def test_a_block_that_other_code_depends_on_is_refused():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.outer = nn.Linear(6, 6), nn.Linear(6, 6)
+
+        def forward(self, x, notes):
+            notes.append(hidden := self.inner(x).tanh())
+            return x + self.outer(hidden)
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(Block() for _ in range(4))
+
+        def forward(self, x):
+            notes = []
+            for block in self.blocks:
+                x = block(x, notes)
+            return x + notes[-1]
+
+    with pytest.raises(growkit.GrowkitError, match="skipping the later blocks changes"):
+        growkit.GrowthSchedule(Net(), torch.randn(3, 6), 10)
+
+
+def test_post_norm_blocks_are_refused():
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 8) for _ in range(4)))
+    with pytest.raises(growkit.GrowkitError, match="can join late"):
+        growkit.GrowthSchedule(model, torch.randn(3, 2, 8), 10)
+
+
+@pytest.mark.parametrize("stages", [{0: 1}, {0: 0.5, 0.5: 0.9}, {0.1: 0.5, 0.5: 1}, {0: 0.5, 1: 1}, [0, 1]])
+def test_stages_that_do_not_end_in_the_whole_model_are_refused(stages):
+    with pytest.raises(growkit.GrowkitError, match="stages maps"):
+        growkit.GrowthSchedule(Branches(), torch.randn(2, 6), 10, stages=stages)
