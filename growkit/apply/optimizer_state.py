@@ -121,9 +121,7 @@ class Carrier:
         averaged = {"row_var": value.ndim - 1, "col_var": value.ndim - 2}.get(key)
         axes = [a for a in self.growth.axes if value.shape[a.axis] == a.old_size and a.axis != averaged]
         dense = value.to_dense()
-        carried = carry_tensor(
-            dense, TensorGrowth(tuple(axes)), dense.mean().item() if role is Role.SCALE else 0
-        )
+        carried = carry_tensor(dense, TensorGrowth(tuple(axes)), dense.mean() if role is Role.SCALE else 0)
         return carried.to_sparse(value.sparse_dim()) if value.is_sparse else carried
 
     def _unfactored(self, state: State) -> torch.Tensor:
@@ -141,7 +139,7 @@ def _preconditioner(old: torch.Tensor, axis: AxisGrowth | None, rank: int) -> to
     """New channels start uncorrelated, at the mean scale."""
     diagonal = old.diagonal() if old.ndim == 2 else old
     axes = [replace(axis, axis=index) for index in (0, 1)] if axis else []
-    diagonal = carry_tensor(diagonal, TensorGrowth(tuple(axes[:1])), diagonal.abs().mean().item())
+    diagonal = carry_tensor(diagonal, TensorGrowth(tuple(axes[:1])), diagonal.abs().mean())
     if rank == 1:
         return diagonal
     new = carry_tensor(old if old.ndim == 2 else old.diag(), TensorGrowth(tuple(axes)))

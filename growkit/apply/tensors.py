@@ -33,7 +33,7 @@ def _blocks(
 
 
 def carry_tensor(
-    old: torch.Tensor, growth: TensorGrowth, fill: float = 0, out: torch.Tensor | None = None
+    old: torch.Tensor, growth: TensorGrowth, fill: float | torch.Tensor = 0, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """The old entries in their new places, and `fill` everywhere else."""
     new = _empty(old, growth) if out is None else out
@@ -144,7 +144,8 @@ class _Filler:
             case Fill.RANDOM:
                 block.copy_(self._normal(block.shape).mul_(self.std))
             case Fill.NOISE:
-                block.copy_(self._normal(block.shape) * (self.old.std(correction=0) or 0.02))
+                spread = self.old.std(correction=0)
+                block.copy_(self._normal(block.shape) * torch.where(spread > 0, spread, 0.02))
             case Fill.POSITIVE:
                 block.copy_(self._uniform(block.shape, 0.1, 0.5))
             case Fill.TYPICAL:
