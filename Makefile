@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test check
+DATA ?= data
+
+.PHONY: demo test check gpu
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -27,3 +29,7 @@ check: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-deps --target build/installed .
 	cd build/installed && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache growkit
 	cd build/installed && $(abspath $(BIN))/lint-imports $(CURDIR)/pyproject.toml --no-cache --no-logo
+
+# GPU_FLAGS="--minutes 9" stops in time for a machine that is lent briefly; the next call goes on.
+gpu: $(VENV)/installed
+	$(BIN)/python benchmarks/gpu.py $(DATA) $(GPU_FLAGS)

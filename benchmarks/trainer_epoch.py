@@ -55,7 +55,7 @@ def share(label: str, **settings: Any) -> None:
     )
 
 
-def loop(data_dir: str, images: int) -> None:
+def loop(data_dir: str, images: int, width: int = 64) -> None:
     """Images a second on the paper's ResNet-18 at batch 64, in the second of two epochs."""
     base = {
         "scenario": "permuted-mnist",
@@ -65,10 +65,10 @@ def loop(data_dir: str, images: int) -> None:
         "image_size": 32,
     }
     fast = dict.fromkeys(("capture", "bf16", "channels_last"), True)
-    config = resolve({**base, **fast, "data_dir": data_dir, "train_size": images})
+    config = resolve({**base, **fast, "data_dir": data_dir, "train_size": images, "width": width})
     with machine_for(config) as machine:
         trainer = Trainer(config, build_scenario(config), machine)
-        data, model = trainer.method.training_data(0), ResNet18().to(machine.device)
+        data, model = trainer.method.training_data(0), ResNet18(width=width).to(machine.device)
         loader = DataLoader(TensorDataset(data.images / 255, data.labels), 64, shuffle=True, drop_last=True)
         optimizer, placed = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), machine.place(data)
 

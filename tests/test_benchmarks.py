@@ -4,12 +4,14 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import gpu
 import growth_arms
 import growth_saving
 import pytest
 import torch
 from growth_tasks import SIZES
 from PIL import Image
+from pin_continual import write_digits
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def data(tmp_path):
             (folder := tmp_path / "cifar10" / split / str(label)).mkdir(parents=True)
             for number in range(3):
                 Image.effect_noise((8, 8), 20 + 5 * label).save(folder / f"{number}.png")
-    return tmp_path
+    return write_digits(tmp_path)
 
 
 @pytest.mark.parametrize("task", ["text", "images"])
@@ -49,3 +51,21 @@ def test_the_benchmarks_hypercloning_keeps_the_function(task, data):
 def test_a_saving_is_read_off_between_budgets():
     scratch = {4: 1.6, 16: 1.4}
     assert [growth_saving.saving(loss, scratch) for loss in (1.7, 1.5, 1.3)] == ["below 1", "2.00", "above 4"]
+
+
+def test_the_gpu_parts_say_when_there_is_no_gpu(data, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="no CUDA GPU"):
+        gpu.main([str(data), "--out", str(data / "out")])
+    assert not (data / "out").exists()
+
+
+def test_the_gpu_parts_are_rehearsed_and_not_repeated(data, capsys):
+    done = ["tests", "trainer", "growth", "table4-mnist", "split-cifar10", "saving-text"]
+    arguments = [str(data), "--rehearse", "--out", str(data), "--only", "table3-domainnet", *done]
+    gpu.main(arguments)
+    assert sorted(file.stem for file in data.glob("rehearsal/*.txt")) == sorted(done)
+    assert "## Split CIFAR-10" in (data / "rehearsal" / "paper" / "results.md").read_text()
+    assert "table3-domainnet is passed over" in capsys.readouterr().out
+    gpu.main(arguments)
+    assert capsys.readouterr().out.count("== ") == 1

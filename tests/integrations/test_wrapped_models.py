@@ -92,7 +92,7 @@ def test_half_precision_stays_and_rounding_is_reported_apart(dtype):
     assert report.difference < 1e-5 < report.stored_difference < 3e-2
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("options", [{"channels": 3}, {"strategy": "lateral"}, {"strategy": "depth"}])
 def test_a_model_on_the_gpu_stays_there(options, tmp_path):
     model, x = small_cnn().cuda().eval(), images().cuda()

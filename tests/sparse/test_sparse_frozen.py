@@ -156,7 +156,7 @@ def test_closing_gives_the_model_back():
     )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("mode", ["ramp", "learned"])
 def test_a_step_on_cuda_never_waits_for_the_device(mode):
     model, data = network().cuda(), [tensor.cuda() for tensor in task(0)]

@@ -166,7 +166,7 @@ def test_capture_runs_the_same_steps_through_growth(run):
     assert captured["accuracy"] == plain["accuracy"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "method", [method for method in sorted(methods()) if method not in ("pre-dfkd", "er", "der++")]
 )
