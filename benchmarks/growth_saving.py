@@ -29,9 +29,9 @@ POINTS = 20
 
 def trials(task, arm):
     if arm == "scratch":
-        return [{"rate": rate} for rate in (*task.rates, 2 * max(task.rates), min(task.rates) / 2)]
+        return [{"rate": rate} for rate in (*task.rates, min(task.rates) / 2, 2 * max(task.rates))]
     shares = (0.35, 0.2) if arm == "schedule" else (0.15, 0.3)
-    return [{"rate": rate, "early": early} for rate, early in product(task.rates, shares)]
+    return [{"rate": rate, "early": early} for early, rate in product(shares, task.rates)]
 
 
 def train(task, arm, budget, seed, rate, early=None):

@@ -29,6 +29,11 @@ def copy_registries(module: nn.Module) -> None:
         state[name] = state[name].copy()
 
 
+def set_arguments(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Of an fx node. Its properties would also take it out of the graph's index and put it back."""
+    node._update_args_kwargs(args, kwargs)
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 

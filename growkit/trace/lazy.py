@@ -17,7 +17,7 @@ from growkit.trace.operations import operation_name
 # Below this many entries a tensor is not worth making twice.
 LARGE = 2**16
 # A block of this many entries stays in the processor's cache between its conversion and its use.
-_BLOCK = 2**17
+_BLOCK = 2**19
 _DESCRIBING = frozenset(
     """
     shape size dim ndim numel len dtype device layout itemsize hash requires_grad is_floating_point

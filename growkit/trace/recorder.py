@@ -21,7 +21,7 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from growkit.integrations.einops import without_shape_cache
-from growkit.torch_private import buffers_of, parameters_of, view_base, watching_modules
+from growkit.torch_private import buffers_of, parameters_of, set_arguments, view_base, watching_modules
 from growkit.trace.caches import purge_caches
 from growkit.trace.code import public_methods
 from growkit.trace.containers import output_tensors
@@ -34,6 +34,10 @@ from growkit.trace.tensors import named_tensors, tensors_in
 
 # They return no tensor, yet depend on every entry of one.
 _READS_ALL = frozenset({"setitem", "tolist", "numpy", "array", "dlpack"})
+# They tell of a tensor, and of nothing that growth changes.
+_FACTS = frozenset({"dim", "ndim", "dtype", "device", "is_nested", "requires_grad"})
+# Testing for a tensor is slow for anything that is not one.
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 
 
 class Rehearsal(TorchFunctionMode):
@@ -117,6 +121,8 @@ class Recorder(Rehearsal):
             return func(*args, **kwargs)
         name = operation_name(func)
         self.calls[name] += 1
+        if name in _FACTS:
+            return func(*args, **kwargs)
         self.log.paused = True
         try:
             result = self.perform(func, name, args, kwargs)
@@ -151,10 +157,13 @@ class Recorder(Rehearsal):
         numbers = []
 
         def to_node(item: Any) -> Any:
+            if type(item) in _PLAIN:
+                return item
             if isinstance(item, Traced):
                 if item.log not in (None, self.log):
                     return plain(item)
                 numbers.append(item)
+                return item
             return self._node(item) if isinstance(item, torch.Tensor) else item
 
         is_in_place = bool(args) and result is args[0]
@@ -175,16 +184,15 @@ class Recorder(Rehearsal):
     def _add(self, kind: str, target: Any, name: str, args: Any = (), kwargs: Any = None) -> fx.Node:
         # Arguments given to `create_node` are searched through in Python, which takes longer than the rest.
         node = self.trace.graph.create_node(kind, target, name=name)
-        if args:
-            node.args = args
-        if kwargs:
-            node.kwargs = kwargs
+        if args or kwargs:
+            set_arguments(node, args, kwargs or {})
         node.meta["module"], node.meta["path"] = self.log.modules[-1], len(self.trace.paths)
         self.added.append(node)
         return node
 
     def _bind(self, tensor: torch.Tensor, node: fx.Node) -> fx.Node:
-        node.meta.update(shape=() if tensor.is_nested else tuple(tensor.shape), dtype=tensor.dtype)
+        meta = node.meta
+        meta["shape"], meta["dtype"] = () if tensor.is_nested else tuple(tensor.shape), tensor.dtype
         self.nodes[id(tensor)] = (weakref.ref(tensor), node)
         return node
 
@@ -200,7 +208,7 @@ class Recorder(Rehearsal):
             node = self._add("get_attr", "_unknown", "unknown")
             node.meta["unknown"] = True
         elif (node := self.trace.state_nodes.get(name) or self.state_nodes.get(name)) is None:  # type: ignore[assignment]
-            node = self.state_nodes[name] = self._add("get_attr", name, name.replace(".", "_"))
+            node = self.state_nodes[name] = self._add("get_attr", name, name.rpartition(".")[2])
         return self._bind(tensor, node)
 
     def _record_whole(self, target: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
@@ -304,6 +312,8 @@ def _autograd_functions(base: Any) -> Iterator[Any]:
 def _has_tensor(result: Any) -> bool:
     if type(result) is torch.Tensor:
         return True
+    if type(result) in _PLAIN or type(result) is torch.Size:
+        return False
     if isinstance(result, tuple | list):
         return any(isinstance(item, torch.Tensor) for item in result)
     return isinstance(result, torch.Tensor)
