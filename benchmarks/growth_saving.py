@@ -114,6 +114,7 @@ def main(arguments=None):
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--trials", type=int, choices=(1, 2, 3, 4), default=4)
+    parser.add_argument("--rates", type=float, nargs="+", help="to try, in place of the task's")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--compute", type=float, default=1, help="the arms' budget; they are tuned at 1")
     parser.add_argument("--longer", type=float, nargs="+", default=[1.5, 2.25], help="more for scratch")
@@ -121,6 +122,7 @@ def main(arguments=None):
     parser.add_argument("--picture", type=Path)
     options = parser.parse_args(arguments)
     task = replace(SIZES[options.size][options.task], data=options.data, device=options.device)
+    task.rates = options.rates or task.rates
     runs, rows = Runs(task, options.results, {"task": options.task, "size": options.size}), {}
     for arm in dict.fromkeys(["scratch", *options.arms]):
         settings = runs.best(arm, options.trials)

@@ -54,7 +54,7 @@ class Text(Task):
     """A byte-level Llama. A twentieth of the books' passages is for validation, and another for the test."""
 
     length: int = 64
-    least_depth, rates, largest_gradient = 1, (0.006, 0.003), 1.0
+    least_depth, rates, largest_gradient = 1, (0.003, 0.0015), 1.0
 
     def build(self, width, depth):
         sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": depth}
@@ -99,7 +99,7 @@ class Images(Task):
             rest = [BasicBlock(outputs, outputs, 1) for _ in range(depth - 1)]
             layers.append(nn.Sequential(BasicBlock(inputs, outputs, outputs // inputs), *rest))
         layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10)]
-        return nn.Sequential(*layers).to(self.device)
+        return nn.Sequential(*layers).to(self.device, memory_format=torch.channels_last)
 
     def optimizer(self, model):
         return torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=5e-4, nesterov=True)
@@ -131,6 +131,6 @@ class Images(Task):
 
 SIZES = {
     "toy": {"text": Text(32, 4, 2, 8, length=8), "images": Images(4, 4, 2, 8)},
-    "cpu": {"text": Text(64, 4, 32, 1500), "images": Images(8, 5, 64, 1500)},
+    "cpu": {"text": Text(64, 4, 32, 1500), "images": Images(8, 5, 64, 1000)},
     "gpu": {"text": Text(192, 12, 32, 1000, length=256), "images": Images(32, 9, 128, 2000)},
 }
