@@ -46,6 +46,7 @@ class Growth:
     # Whether those dtypes have rounded the tensors that were proved.
     is_rounded: bool
     tolerance: float
+    # What a copy must not use. Empty for growth in place, which frees them one by one.
     originals: Tensors
 
     def confirm(self, grown: nn.Module) -> None:
@@ -185,4 +186,5 @@ class Trial:
         stored = {name: tensor.to(self._stored[name].dtype) for name, tensor in tensors.items()}
         is_rounded = any(tensor.dtype != tensors[name].dtype for name, tensor in stored.items())
         limit = max(self.tolerance, 2 * found)
-        return Growth(self.request, step, stored, report, self.reference, is_rounded, limit, self._stored)
+        originals = {} if self.request.inplace else self._stored
+        return Growth(self.request, step, stored, report, self.reference, is_rounded, limit, originals)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import networkx as nx
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 import growkit
 from growkit.models import ResNet18
+from growkit.trace.lazy import LazyTensor
 
 
 def count(model):
@@ -255,3 +257,18 @@ def test_rows_with_a_single_input_do_not_become_equal(scale):
     model = nn.Sequential(nn.Linear(1, 4), nn.Sigmoid(), nn.Linear(4, 1))
     rows = growkit.expand(model, scale * (1 + torch.rand(16, 1)), 24)[0].weight[4:].flatten()
     assert rows.sort().values.diff().min() > 1e-6 * rows.abs().max()
+
+
+def test_growth_in_place_frees_each_old_weight_before_it_makes_the_next(monkeypatch):
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
+    old, alive, load = [weakref.ref(layer.weight) for layer in model], [], LazyTensor.load_last
+
+    def counted(tensor):
+        alive.append(sum(weight() is not None for weight in old))
+        return load(tensor)
+
+    monkeypatch.setattr("growkit.steps._trial._LAZY_BYTES", 0)
+    monkeypatch.setattr("growkit.trace.lazy.LARGE", 100)
+    monkeypatch.setattr(LazyTensor, "load_last", counted)
+    growkit.expand(model, torch.randn(8, 16), 4, inplace=True)
+    assert alive == [4, 3, 2, 1]
