@@ -99,7 +99,9 @@ class Images(Task):
             rest = [BasicBlock(outputs, outputs, 1) for _ in range(depth - 1)]
             layers.append(nn.Sequential(BasicBlock(inputs, outputs, outputs // inputs), *rest))
         layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10)]
-        return nn.Sequential(*layers).to(self.device, memory_format=torch.channels_last)
+        # Without AVX-512, torch 2.14 crashes on a narrower shortcut in channels-last.
+        layout = torch.channels_last if width >= 8 else torch.contiguous_format
+        return nn.Sequential(*layers).to(self.device, memory_format=layout)
 
     def optimizer(self, model):
         return torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=5e-4, nesterov=True)
