@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 import transformers
+from growkit.recipes.training.networks import takes_channels_last
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.datasets import ImageFolder
@@ -99,9 +100,9 @@ class Images(Task):
             rest = [BasicBlock(outputs, outputs, 1) for _ in range(depth - 1)]
             layers.append(nn.Sequential(BasicBlock(inputs, outputs, outputs // inputs), *rest))
         layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10)]
-        # Without AVX-512, torch 2.14 crashes on a narrower shortcut in channels-last.
-        layout = torch.channels_last if width >= 8 else torch.contiguous_format
-        return nn.Sequential(*layers).to(self.device, memory_format=layout)
+        model = nn.Sequential(*layers).to(self.device)
+        may_reorder = takes_channels_last(model, torch.device(self.device))
+        return model.to(memory_format=torch.channels_last) if may_reorder else model
 
     def optimizer(self, model):
         return torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=5e-4, nesterov=True)
