@@ -30,6 +30,6 @@ check: $(VENV)/installed
 	cd build/installed && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache growkit
 	cd build/installed && $(abspath $(BIN))/lint-imports $(CURDIR)/pyproject.toml --no-cache --no-logo
 
-# GPU_FLAGS="--minutes 9" stops in time for a machine that is lent briefly; the next call goes on.
+# GPU_FLAGS="--minutes 9" stops after that long; the next call goes on.
 gpu: $(VENV)/installed
 	$(BIN)/python benchmarks/gpu.py $(DATA) $(GPU_FLAGS)
