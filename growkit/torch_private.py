@@ -8,10 +8,11 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 Convolution = nn.modules.conv._ConvNd
 RunningNorm = nn.modules.batchnorm._NormBase
+PADDING_BY_SIDE = "_reversed_padding_repeated_twice"
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
 
 # A module's own dictionaries, which the public iterators are too slow for and can't change.
@@ -29,9 +30,14 @@ def copy_registries(module: nn.Module) -> None:
         state[name] = state[name].copy()
 
 
-def set_arguments(node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Of an fx node. Its properties would also take it out of the graph's index and put it back."""
-    node._update_args_kwargs(args, kwargs)
+def append_node(graph: fx.Graph, kind: str, target: Any, name: str, args: Any, kwargs: Any) -> fx.Node:
+    """`create_node` takes three times as long, to search the arguments and to find a free name."""
+    node = fx.Node(graph, f"{name}_{graph._len}", kind, target, args, kwargs)
+    graph._graph_namespace._used_names.add(node.name)
+    graph._insert(node)
+    graph._find_nodes_lookup_table.insert(node)
+    graph._len += 1
+    return node
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:

@@ -23,34 +23,44 @@ class Unsupported(Exception):
 def values_in(item: Any) -> list[Value]:
     if isinstance(item, Value):
         return [item]
-    if isinstance(item, tuple | list | dict):
-        return [v for part in (item.values() if isinstance(item, dict) else item) for v in values_in(part)]
-    return []
+    found: list[Value] = []
+    for part in item.values() if isinstance(item, dict) else item if isinstance(item, (tuple, list)) else ():
+        if isinstance(part, Value):
+            found.append(part)
+        elif isinstance(part, (tuple, list, dict)) and part:
+            found += values_in(part)
+    return found
 
 
 class Call:
     def __init__(self, coupling: Coupling, node: fx.Node) -> None:
         self.coupling = coupling
         self.node = node
-        self.name: str = node.meta["operation"]
-        self.module: str = node.meta["module"]
-        self.where = place(self.name, self.module)
-        self.args: Any
-        self.kwargs: Any
-        self.args, self.kwargs = fx.node.map_arg((node.args, node.kwargs), coupling.values.__getitem__)  # type: ignore[arg-type]
-        self.results: list[fx.Node] = node.meta.get("results", [node])
+        meta, value_of = node.meta, coupling.values.__getitem__
+        self.name: str = meta["operation"]
+        self.module: str = meta["module"]
+        self.args: Any = fx.node.map_arg(node.args, value_of)  # type: ignore[arg-type]
+        self.kwargs: Any = fx.node.map_arg(kwargs, value_of) if (kwargs := node.kwargs) else kwargs  # type: ignore[arg-type]
+        self.results: list[fx.Node] = meta.get("results", [node])
         self._claimed: set[int] = set()
+
+    @property
+    def where(self) -> str:
+        return place(self.name, self.module)
 
     # Arguments
 
     def arg(self, position: int, *names: str, default: Any = None) -> Any:
         if position < len(self.args):
             return self.args[position]
-        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+        for name in names if self.kwargs else ():
+            if name in self.kwargs:
+                return self.kwargs[name]
+        return default
 
     @property
     def input(self) -> Value:
-        value = self.arg(0, "input", "self", "x", "tensor")
+        value = self.args[0] if self.args else self.arg(0, "input", "self", "x", "tensor")
         if not isinstance(value, Value):
             raise Unsupported
         return value
@@ -64,7 +74,7 @@ class Call:
         """The sizes of the result's axes, as given. One that was read from a tensor can't change."""
         first = self.arg(position, *names)
         items = list(first if isinstance(first, tuple | list) else self.args[position:] or [first])
-        if len(items) != len(self.shape) or not all(isinstance(i, Integral | Value) for i in items):
+        if len(items) != len(self.shape) or not all(isinstance(i, (int, Value, Integral)) for i in items):
             raise Unsupported
         return [item if isinstance(item, int) else size for item, size in zip(items, self.shape, strict=True)]
 
@@ -135,7 +145,8 @@ class Call:
 
     def unify(self, first: Layout, *others: Layout) -> Layout:
         for other in others:
-            layouts.unify(first, other, self.clash)
+            if other is not first and not layouts.merge(first, other):
+                layouts.unify(first, other, self.clash)
         return first
 
     def divide(self, layout: Layout, count: Any) -> tuple[Layout, Layout]:
@@ -151,9 +162,14 @@ class Call:
         return [fixed(size) for size in sizes]
 
     def broadcast(self, *shapes: Sequence[Layout]) -> list[Layout]:
+        if len(shapes) == 1:
+            return list(shapes[0])
         result = []
         for offset in range(-max(map(len, shapes)), 0):
             column = [shape[offset] for shape in shapes if len(shape) >= -offset]
+            if column.count(column[0]) == len(column):
+                result.append(column[0])
+                continue
             wide = [axis for axis in column if axis.size != 1]
             kept = wide or [axis for axis in column if not is_held(axis)] or column[:1]
             for axis in column:
@@ -176,7 +192,7 @@ class Call:
     def combined(self, flow: Flow) -> Value:
         """An element-wise function of operands that broadcast together."""
         operands = flow.operands()
-        result = self.value(self.broadcast(*(operand.axes for operand in operands)), flow)
+        result = self.value(self.broadcast(*[operand.axes for operand in operands]), flow)
         if result.static:
             size = math.prod(result.shape)
             whole = [o.leaf for o in operands if o.leaf and math.prod(o.shape) == size]
@@ -186,7 +202,8 @@ class Call:
     def sum_of_products(self, *terms: Sequence[Factor]) -> Value:
         for term in terms:
             for factor in term:
-                give_role(factor, Role.SCALE if len(values_in(term)) > 1 else Role.SHIFT)
+                if isinstance(factor, Value) and factor.leaf:
+                    give_role(factor, Role.SCALE if len(values_in(term)) > 1 else Role.SHIFT)
         return self.combined(Flow(terms))
 
     def mix(self, kind: Mixing, port: Port, result: Value, eps: Any = 0.0) -> None:
@@ -207,7 +224,7 @@ class Call:
         for layout, ports in sums:
             if not is_held(layout):
                 self.coupling.mixes.append(Mix(Mixing.SUM, layout, ports, result, self.where))
-        if sum(not operand.static for operand in operands) > 1:
+        if [operand.static for operand in operands].count(False) > 1:
             self.coupling.scores.append((result, self.where))
         for weight in operands:
             if weight.leaf and (weight.leaf.trainable or not result.static):
@@ -224,10 +241,10 @@ class Call:
         leaf.role = Role.DENSE
         for axis, layout in enumerate(weight.axes):
             # Views keep a leaf's own layout objects, so identity tells apart even its tied axes.
-            own = next((i for i, candidate in enumerate(leaf.axes) if candidate is layout), None)
+            own = leaf.axes.index(layout) if layout in leaf.axes else None
             if own is None and weight.ndim == len(leaf.axes) and leaf.axes[axis].size == layout.size:
                 own = axis
-            written = next((i for i, candidate in enumerate(result.axes) if candidate is layout), None)
+            written = result.axes.index(layout) if layout in result.axes else None
             if own is not None and written is not None:
                 leaf.written_axes.add(own)
                 leaf.fan_in = max(1, math.prod(weight.shape) // max(1, layout.size)) * weight.scale**2

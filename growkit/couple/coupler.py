@@ -6,7 +6,7 @@ from growkit.couple import rules  # noqa: F401  (fills the table)
 from growkit.couple.call import Call, Unsupported
 from growkit.couple.declared import declared_sizes
 from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, POSITION, Cause, Hold
-from growkit.couple.layout import Dim, Layout, fixed, hold
+from growkit.couple.layout import Dim, Layout, fixed, hold, size_of
 from growkit.couple.rules.table import RULES
 from growkit.couple.values import Coupling, Flow, Leaf, Value
 from growkit.trace.graph import Trace
@@ -26,6 +26,7 @@ def couple(trace: Trace, *, open_inputs: bool = False, open_outputs: bool = Fals
     """The model's inputs and outputs keep their sizes, unless they are `open`."""
     coupling = Coupling(guards=list(trace.guards), numbers=trace.numbers)
     parameters = set(trace.parameters)
+    is_training = [bool(traced.path.training) for traced in trace.paths]
     skipped = _after_the_last_layer(trace) if open_outputs else ()
     for node in trace.graph.nodes:
         if node.op == "placeholder":
@@ -37,7 +38,7 @@ def couple(trace: Trace, *, open_inputs: bool = False, open_outputs: bool = Fals
         elif node.op == "get_attr":
             _add_state(coupling, node, node.target in parameters)
         elif "operation" in node.meta and node not in skipped:
-            _apply_rule(coupling, node, bool(trace.paths[node.meta["path"]].path.training))
+            _apply_rule(coupling, node, is_training[node.meta["path"]])
     for node in (node for traced in trace.paths for node in traced.outputs if node in coupling.values):
         coupling.values[node].is_output = True
     coupling.inputs = [coupling.values[node] for node in trace.paths[0].inputs]
@@ -112,8 +113,9 @@ def _apply_rule(coupling: Coupling, node: fx.Node, is_training: bool) -> None:
             raise Unsupported
         outcome = rule(call)
         values = [outcome] if isinstance(outcome, Value) else list(outcome)
-        if [tuple(value.shape) for value in values] != [result.meta["shape"] for result in call.results]:
-            raise Unsupported
+        for value, result in zip(values, call.results, strict=True):
+            if tuple(map(size_of, value.axes)) != result.meta["shape"]:
+                raise Unsupported
     except (Unsupported, AttributeError, IndexError, KeyError, TypeError, ValueError):
         # Torch functions have many overloads. One that a rule misreads is treated as unknown.
         form = "has no rule" if rule is None else "has no rule for this form of the call"

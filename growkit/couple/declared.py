@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from growkit.couple.layout import Layout
-from growkit.couple.values import Coupling
+from growkit.couple.values import Coupling, Leaf
 from growkit.torch_private import RunningNorm, buffers_of, parameters_of
 from growkit.trace.attributes import join
 from growkit.trace.sizes import Arithmetic, Attribute
@@ -41,12 +41,18 @@ def _shown_by(kind: type) -> list[tuple[str, str, int]]:
 
 
 def declared_sizes(modules: list[tuple[str, nn.Module]], coupling: Coupling) -> dict[str, Any]:
-    tensors = tensors_in(modules, parameters_of) | tensors_in(modules, buffers_of)
-    leaves = {id(tensors[name]): leaf for name, leaf in coupling.leaves.items() if name in tensors}
+    @cache
+    def leaves_by_tensor() -> dict[int, Leaf]:
+        tensors = tensors_in(modules, parameters_of) | tensors_in(modules, buffers_of)
+        return {id(tensors[name]): leaf for name, leaf in coupling.leaves.items() if name in tensors}
 
     def axes_of(path: str, module: nn.Module, names: str) -> list[Layout] | None:
         for name in names.split():
-            if leaf := leaves.get(id(parameters_of(module).get(name, buffers_of(module).get(name)))):
+            if leaf := coupling.leaves.get(join(path, name)):
+                return leaf.axes
+            # A shared tensor is a leaf under its first name only.
+            tensor = parameters_of(module).get(name, buffers_of(module).get(name))
+            if tensor is not None and (leaf := leaves_by_tensor().get(id(tensor))):
                 return leaf.axes
         # A reparametrised weight is known only from the call that it went into.
         return coupling.module_weights.get(path) if names == "weight" else None

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -54,15 +54,16 @@ class Expressions:
             return expression.apply(self.value(expression.left, growth), self.value(expression.right, growth))
         return expression
 
-    def parts(self, expression: Any) -> Iterator[Any]:
-        expression = self._open(expression)
-        yield expression
-        inner = expression[1:] if isinstance(expression, Arithmetic) else getattr(expression, "items", ())
-        for item in inner:
-            yield from self.parts(item)
+    def parts(self, *expressions: Any) -> list[Any]:
+        found = []
+        for expression in expressions:
+            found.append(part := self._open(expression))
+            if inner := part[1:] if isinstance(part, Arithmetic) else getattr(part, "items", ()):
+                found += self.parts(*inner)
+        return found
 
     def variables(self, *expressions: Any) -> list[Variable]:
-        return [part for e in expressions for part in self.parts(e) if isinstance(part, Dim | Attribute)]
+        return [part for part in self.parts(*expressions) if isinstance(part, (Dim, Attribute))]
 
     def slope(self, expression: Any) -> Slope:
         """Floor division counts as division, and a remainder as constant; the result is checked later."""

@@ -34,8 +34,14 @@ class ChannelGroup:
 
 
 def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
-    stored = [axis for leaf in coupling.leaves.values() for axis in leaf.axes]
-    system = SizeSystem(coupling, {dim for axis in stored for dim in dims(axis)})
+    # Most layouts recur in several tensors.
+    axes = [
+        (leaf, axis, resolve(layout))
+        for leaf in coupling.leaves.values()
+        for axis, layout in enumerate(leaf.axes)
+    ]
+    stored = {layout: dict.fromkeys(dims(layout)) for layout in dict.fromkeys(item[2] for item in axes)}
+    system = SizeSystem(coupling, set().union(*stored.values()))
     # First the holds that no choice avoids, so that the choice falls on a factor that can grow.
     system.solve()
     interface = (axis for value in (*coupling.inputs, *coupling.outputs) for axis in value.axes)
@@ -44,11 +50,10 @@ def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
         _choose_factor(layout, averaged)
     system.solve()
     groups = _written_groups(coupling)
-    for leaf in coupling.leaves.values():
-        for axis, layout in enumerate(leaf.axes):
-            for dim in dict.fromkeys(dims(layout)):
-                if dim in groups:
-                    groups[dim].members.append((leaf, axis))
+    for leaf, axis, layout in axes:
+        for dim in stored[layout]:
+            if dim in groups:
+                groups[dim].members.append((leaf, axis))
     return list(groups.values()), system
 
 
@@ -95,6 +100,8 @@ def _with_units(layout: Layout, unit: int = 1) -> Iterator[tuple[Dim, int]]:
 
 def _representatives(layout: Layout) -> list[tuple[Dim, int, int]]:
     """The free dimensions and, for a part that has none, the one that best says why, with the part's size."""
+    if isinstance(layout := resolve(layout), Dim):
+        return [(layout, 1, layout.size if layout.hold else 0)]
     found = list(_with_units(layout))
     if is_held(layout):
         causes = [
@@ -112,9 +119,9 @@ def _representatives(layout: Layout) -> list[tuple[Dim, int, int]]:
 def _written_groups(coupling: Coupling) -> dict[Dim, ChannelGroup]:
     groups: dict[Dim, ChannelGroup] = {}
     measured: set[Dim] = set()
-    for leaf in coupling.leaves.values():
-        written = [leaf.axes[axis] for axis in sorted(leaf.written_axes)] if leaf.trainable else []
-        for dim, unit, held_width in (item for axis in written for item in _representatives(axis)):
+    for leaf in [leaf for leaf in coupling.leaves.values() if leaf.written_axes and leaf.trainable]:
+        written = [leaf.axes[axis] for axis in sorted(leaf.written_axes)]
+        for dim, unit, held_width in [item for axis in written for item in _representatives(axis)]:
             if dim not in groups:
                 groups[dim] = ChannelGroup(leaf.layer, dim, unit, held_width=held_width)
             if leaf.role is Role.DENSE and dim not in measured:

@@ -9,8 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from growkit.couple.holds import POSITION, Hold
+
+size_of = attrgetter("size")
 
 
 class Dim:
@@ -28,7 +31,7 @@ class Concat:
 
     def __init__(self, items: Sequence[Layout]) -> None:
         self.items = items
-        self.size: int = sum(item.size for item in items)
+        self.size: int = sum(map(size_of, items))
 
 
 class Product:
@@ -39,7 +42,7 @@ class Product:
 
     def __init__(self, items: Sequence[Layout]) -> None:
         self.items = items
-        self.size: int = math.prod(item.size for item in items)
+        self.size: int = math.prod(map(size_of, items))
 
 
 Layout = Dim | Concat | Product
@@ -69,6 +72,9 @@ def resolve(layout: Layout) -> Layout:
     return root
 
 
+# An analysis calls the next four some ten times an operation, mostly for a lone Dim.
+
+
 def dims(layout: Layout) -> list[Dim]:
     if layout.bound is not None:
         layout = resolve(layout)
@@ -80,18 +86,23 @@ def dims(layout: Layout) -> list[Dim]:
 def contains(layout: Layout, dim: Dim) -> bool:
     if layout.bound is not None:
         layout = resolve(layout)
-    return layout is dim if isinstance(layout, Dim) else any(contains(item, dim) for item in layout.items)
+    return layout is dim if isinstance(layout, Dim) else dim in dims(layout)
 
 
 def is_held(layout: Layout) -> bool:
-    layout = resolve(layout)
+    if layout.bound is not None:
+        layout = resolve(layout)
     return layout.hold is not None if isinstance(layout, Dim) else all(map(is_held, layout.items))
 
 
 def hold(layout: Layout, why: Hold) -> None:
-    for dim in dims(layout):
-        if dim.hold is None or why.cause < dim.hold.cause:
-            dim.hold = why
+    if layout.bound is not None:
+        layout = resolve(layout)
+    if not isinstance(layout, Dim):
+        for item in layout.items:
+            hold(item, why)
+    elif layout.hold is None or why.cause < layout.hold.cause:
+        layout.hold = why
 
 
 def hold_of(layout: Layout) -> Hold:
@@ -101,8 +112,9 @@ def hold_of(layout: Layout) -> Hold:
 
 
 def _flatten(layout: Layout, kind: type[Concat] | type[Product]) -> list[Layout]:
-    layout = resolve(layout)
-    if isinstance(layout, Dim) or not isinstance(layout, kind):
+    if layout.bound is not None:
+        layout = resolve(layout)
+    if not isinstance(layout, kind):
         return [layout]
     return [part for item in layout.items for part in _flatten(item, kind)]
 

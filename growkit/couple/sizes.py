@@ -40,9 +40,9 @@ class SizeSystem:
         for compare, left, right, module in dict.fromkeys(coupling.guards):
             why = Hold(Cause.CONSTANT, f"the code of {module or 'the top module'} depends on this width")
             self._add(_Condition(compare, left, right, why))
-        read = {variable for _, variables in self.conditions for variable in variables}
+        read = {v.path for _, variables in self.conditions for v in variables if isinstance(v, Attribute)}
         for path, size in coupling.declared.items():
-            if Attribute(path) in read and self.expressions.value(size, {}) == coupling.numbers.get(path):
+            if path in read and self.expressions.value(size, {}) == coupling.numbers.get(path):
                 why = Hold(Cause.FIXED_SIZE, f"the model's code needs {path} to stay as it is")
                 self._add(_Condition(operator.eq, Attribute(path), size, why))
 

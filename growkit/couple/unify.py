@@ -29,16 +29,23 @@ from growkit.couple.layout import (
 _DEEPEST = 24
 
 
-def unify(a: Layout, b: Layout, clash: Hold, depth: int = 0) -> None:
-    a, b = resolve(a), resolve(b)
-    if a is b:
-        return
-    if a.size != b.size or depth > _DEEPEST:
-        hold(Concat([a, b]), clash)
-    elif isinstance(a, Dim) and isinstance(b, Dim):
+def merge(a: Layout, b: Layout) -> bool:
+    """Unify them if that can't clash: they are one already, or lone dimensions of a size."""
+    a, b = a if a.bound is None else resolve(a), b if b.bound is None else resolve(b)
+    if a is not b and isinstance(a, Dim) and isinstance(b, Dim) and a.size == b.size:
         if b.hold:
             hold(a, b.hold)
         b.bound = a
+        return True
+    return a is b
+
+
+def unify(a: Layout, b: Layout, clash: Hold, depth: int = 0) -> None:
+    a, b = resolve(a), resolve(b)
+    if a is b or (depth <= _DEEPEST and merge(a, b)):
+        return
+    if a.size != b.size or depth > _DEEPEST:
+        hold(Concat([a, b]), clash)
     elif is_held(a):
         hold(b, hold_of(a))
     elif is_held(b):

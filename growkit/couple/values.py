@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from growkit.couple.holds import Hold
-from growkit.couple.layout import Layout
+from growkit.couple.layout import Layout, size_of
 from growkit.trace.sizes import Guard, Origin
 
 
@@ -26,7 +26,7 @@ class Role(Enum):
     OTHER = auto()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Leaf:
     """A parameter or buffer."""
 
@@ -40,11 +40,11 @@ class Leaf:
     fan_in: float = 1
     # The row of an embedding that gets no gradient.
     padding_row: int | None = None
+    layer: str = field(init=False)
 
-    @property
-    def layer(self) -> str:
+    def __post_init__(self) -> None:
         owner, parametrized, _ = f".{self.name}".partition(".parametrizations.")
-        return (owner[1:] if parametrized else self.name.rpartition(".")[0]) or self.name
+        self.layer = (owner[1:] if parametrized else self.name.rpartition(".")[0]) or self.name
 
 
 class Centred(NamedTuple):
@@ -75,16 +75,20 @@ class Flow:
     gate_power: float | None = None
     # The axes of operands that are summed over, each with the part of its layout that is.
     summed: Sequence[tuple[Value, int, Layout]] = ()
+    # Worked out once, so a flow must not be changed.
+    _operands: list[Value] | None = None
 
     def operands(self) -> list[Value]:
-        found: dict[Any, Any] = {}
-        for term in (*self.terms, self.gates):
-            for factor in term:
-                if type(factor) is Value:
-                    found[factor] = None
-                elif type(factor) is Centred:
-                    found[factor.value] = None
-        return list(found)
+        if self._operands is None:
+            found: dict[Any, Any] = {}
+            for term in (*self.terms, self.gates):
+                for factor in term:
+                    if type(factor) is Value:
+                        found[factor] = None
+                    elif type(factor) is Centred:
+                        found[factor.value] = None
+            self._operands = list(found)
+        return self._operands
 
 
 @dataclass(eq=False, slots=True)
@@ -108,7 +112,7 @@ class Value:
 
     @property
     def shape(self) -> list[int]:
-        return [axis.size for axis in self.axes]
+        return list(map(size_of, self.axes))
 
 
 class Port(NamedTuple):
@@ -133,7 +137,7 @@ class Mixing(Enum):
     MOMENTS = auto()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Mix:
     """A place where channels are combined, so that new ones could disturb the old result."""
 
@@ -184,7 +188,14 @@ class Coupling:
     def new_value(self, axes: Sequence[Layout], flow: Flow | None, static: bool = True) -> Value:
         self.value_count += 1
         value = Value(list(axes), flow, self.value_count, static)
-        for operand in flow.operands() if flow else ():
-            operand.users.append(value)
-            value.static &= operand.static
+        if flow:
+            for operand in flow.operands():
+                operand.users.append(value)
+                value.static &= operand.static
         return value
+
+    def release(self) -> None:
+        """Values and their users refer to each other. Apart, they are freed with no search for cycles."""
+        for value in self.values.values():
+            for operand in value.flow.operands() if value.flow else ():
+                operand.users.clear()

@@ -13,29 +13,39 @@ from growkit.limits import without_collector
 from growkit.plan.planner import Planner
 from growkit.plan.request import Request
 from growkit.reporting.channels import ChannelGraph, Group
-from growkit.torch_private import parameters_of
+from growkit.torch_private import buffers_of, parameters_of
 from growkit.trace.attributes import walk
 from growkit.trace.example import Examples
 from growkit.trace.explore import trace_model
 from growkit.trace.lazy import LazyTensor
 from growkit.trace.restore import restoring
-from growkit.trace.tensors import named_tensors, tensors_in
+from growkit.trace.tensors import tensors_in
 from growkit.verify.precision import promote
 
 
 def core_of(model: Any) -> nn.Module:
+    return _checked(model)[0]
+
+
+def _checked(model: Any) -> tuple[nn.Module, list[torch.Tensor]]:
+    """The model inside its wrappers, and its parameters and buffers."""
     if not isinstance(model, nn.Module):
         raise RequestError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     core = unwrap(model)
     check_unsharded(modules := walk(core))
-    for name, tensor in tensors_in(modules, parameters_of).items():
+    for name, tensor in (parameters := tensors_in(modules, parameters_of)).items():
+        if type(tensor) is nn.Parameter and tensor.is_floating_point() and not tensor.is_meta:
+            continue
         if isinstance(tensor, nn.UninitializedParameter) or tensor.is_meta:
             raise RequestError(f"{name} has no values yet; load the weights or run a lazy model once")
         if (type(tensor) not in (nn.Parameter, LazyTensor) and type(tensor.data) is not torch.Tensor) or not (
             tensor.is_floating_point() or tensor.is_complex()
         ):
             raise RequestError(f"{name} is quantised or sharded; grow the plain floating-point model")
-    return core
+    return core, [
+        *parameters.values(),
+        *(b for _, m in modules for b in buffers_of(m).values() if b is not None),
+    ]
 
 
 @without_collector()
@@ -46,9 +56,9 @@ def analyze(model: nn.Module, example_inputs: Any) -> ChannelGraph:
     of `Example`. The model is left as it was. `expand` may hold further groups, if they fail its
     verification.
     """
-    core, examples = core_of(model), Examples.of(example_inputs)
+    (core, tensors), examples = _checked(model), Examples.of(example_inputs)
     # As in `expand`, a model with 16-bit parts is traced in float32.
-    is_low = any(tensor.itemsize == 2 for tensor in (*named_tensors(core).values(), *examples[0].tensors()))
+    is_low = any(tensor.itemsize == 2 for tensor in (*tensors, *examples[0].tensors()))
     with restoring(core) if is_low else nullcontext():
         trace = trace_model(core, promote(core, examples) if is_low else examples, whole_module_types())
         planner = Planner(core, trace, Request(channels=1))
@@ -65,4 +75,5 @@ def analyze(model: nn.Module, example_inputs: Any) -> ChannelGraph:
         )
         for group in planner.groups
     ]
+    planner.coupling.release()
     return ChannelGraph(groups, trace.graph, trace.unused)

@@ -1,7 +1,6 @@
 """Work back from "the new channels here must be zero" (or the mean, or copies) to the fills that do it."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from growkit.couple.layout import Dim, Layout, contains, factors
@@ -9,6 +8,7 @@ from growkit.couple.values import Centred, Factor, Flow, Leaf, Port, Role, Value
 from growkit.plan.resizing import Fill
 
 Slot = tuple[Leaf, int, Dim]
+_ZERO = Fill.ZERO
 
 
 def source_leaf(value: Value) -> Leaf | None:
@@ -26,10 +26,12 @@ def carriers(port: Port, dim: Dim, factor: Factor) -> list[Port]:
     operand = factor.value if isinstance(factor, Centred) else factor
     if not isinstance(operand, Value) or port.value.flow is None:
         return []
-    summed = [
-        axis for value, axis, layout in port.value.flow.summed if value is operand and contains(layout, dim)
-    ]
-    axes = [axis for axis, layout in enumerate(operand.axes) if axis not in summed and contains(layout, dim)]
+    axes = [axis for axis, layout in enumerate(operand.axes) if contains(layout, dim)]
+    for value, summed, layout in port.value.flow.summed:
+        if value is operand and summed in axes and contains(layout, dim):
+            axes = [axis for axis in axes if axis != summed]
+    if len(axes) == 1:
+        return [Port(operand, axes[0])]
     if len(axes) > 1:
         # A square weight on a residual stream has the dimension twice.
         own = [axis for axis, layout in enumerate(port.value.axes) if contains(layout, dim)]
@@ -51,8 +53,9 @@ class Demands:
 
     def attempt(self, action: Callable[[], bool]) -> bool:
         mark = len(self._trail)
-        if action():
-            return True
+        return action() or self._undo(mark)
+
+    def _undo(self, mark: int) -> bool:
         while len(self._trail) > mark:
             table, key = self._trail.pop()
             del table[key]
@@ -78,11 +81,13 @@ class Demands:
         ports = [inner for factor in views for inner in carriers(port, dim, factor)]
         return bool(ports) and all(self.assign(inner, dim, fill, scale) for inner in ports)
 
-    def _once(self, key: Any, port: Port, action: Callable[[], bool]) -> bool:
+    def _once(self, key: Any, port: Port, action: Callable[..., bool], *args: Any) -> bool:
         if key in self.met or key in self.failed:
             return key in self.met
         # Recorded first, so that a recurrence which comes back here takes the demand as met.
-        if self.attempt(lambda: self.record(self.met, key, True) and action()):
+        mark, self.met[key] = len(self._trail), True
+        self._trail.append((self.met, key))
+        if action(*args) or self._undo(mark):
             self.obstacle = None
             return True
         self.failed.add(key)
@@ -91,11 +96,11 @@ class Demands:
 
     def zero(self, port: Port, dim: Dim, *, for_free: bool = False) -> bool:
         """`for_free` accepts only zeros that are there anyway, and silences no weight for it."""
-        key = (Fill.ZERO, port, dim, for_free)
-        return self.is_zero(port, dim) or self._once(key, port, lambda: self._zero(port, dim, for_free))
+        key = (_ZERO, port, dim, for_free)
+        return self.is_zero(port, dim) or self._once(key, port, self._zero, port, dim, for_free)
 
     def is_zero(self, port: Port, dim: Dim) -> bool:
-        return (Fill.ZERO, port, dim, True) in self.met or (Fill.ZERO, port, dim, False) in self.met
+        return (_ZERO, port, dim, True) in self.met or (_ZERO, port, dim, False) in self.met
 
     def zeros(self) -> list[tuple[Port, Dim]]:
         return [(key[1], key[2]) for key in self.met if key[0] is Fill.ZERO]
@@ -106,9 +111,10 @@ class Demands:
             is_additive = leaf is not None and leaf.role in (Role.SHIFT, Role.BIAS)
             is_set = (leaf, port.axis, dim) in self.fills
             return (is_additive or is_set or not for_free) and self.assign(port, dim, Fill.ZERO)
-        return not flow.flat_at_zero and all(
-            self._zero_term(port, dim, flow, term, for_free) for term in flow.terms
-        )
+        for term in () if flow.flat_at_zero else flow.terms:
+            if not self._zero_term(port, dim, flow, term, for_free):
+                return False
+        return not flow.flat_at_zero
 
     def _zero_term(self, port: Port, dim: Dim, flow: Flow, term: Sequence[Factor], for_free: bool) -> bool:
         options = [(factor, ports) for factor in term if (ports := carriers(port, dim, factor))]
@@ -116,16 +122,18 @@ class Demands:
             return flow.side_by_side or any(
                 isinstance(factor, int | float) and factor == 0 for factor in term
             )
-        options.sort(key=lambda option: _reluctance(option[1][0].value))
-
-        def zero(factor: Factor, ports: Sequence[Any], free: bool) -> bool:
-            return all(self._zero_factor(factor, one, dim, free) for one in ports)
-
-        return any(
-            self.attempt(partial(zero, factor, ports, free))
-            for free in dict.fromkeys((True, for_free))
-            for factor, ports in options
-        )
+        if len(options) > 1:
+            options.sort(key=lambda option: _reluctance(option[1][0].value))
+        mark = len(self._trail)
+        for free in (True,) if for_free else (True, False):
+            for factor, ports in options:
+                for one in ports:
+                    if not self._zero_factor(factor, one, dim, free):
+                        self._undo(mark)
+                        break
+                else:
+                    return True
+        return False
 
     def _zero_factor(self, factor: Factor, port: Port, dim: Dim, for_free: bool) -> bool:
         if isinstance(factor, Centred) and factor.axis == port.axis:
@@ -144,7 +152,7 @@ class Demands:
         key = (Fill.MEAN, port, dim, scale)
         if over is not None and not _covers(port.layout, over):
             return False
-        return self._once(key, port, lambda: self._mean(port, dim, scale, over or port.layout))
+        return self._once(key, port, self._mean, port, dim, scale, over or port.layout)
 
     def _mean(self, port: Port, dim: Dim, scale: Leaf | None, over: Layout) -> bool:
         flow = port.value.flow

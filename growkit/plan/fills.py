@@ -293,14 +293,13 @@ class Fills:
         return self._is_zero[port, dim]
 
     def _term_is_zero(self, port: Port, dim: Dim, term: Any) -> bool:
-        found = [(factor, inner) for factor in term for inner in carriers(port, dim, factor)]
-        if not found:
-            return port.value.flow is not None and port.value.flow.side_by_side
-        return any(
-            (isinstance(factor, Centred) and self.demands.is_mean(inner, dim))
-            or self._starts_at_zero(inner, dim)
-            for factor, inner in found
-        )
+        is_zero = port.value.flow is not None and port.value.flow.side_by_side
+        for factor in term:
+            for inner in carriers(port, dim, factor):
+                is_centred = isinstance(factor, Centred) and self.demands.is_mean(inner, dim)
+                if is_zero := is_centred or self._starts_at_zero(inner, dim):
+                    return True
+        return is_zero
 
     def _add_offset(self, port: Port, dim: Dim) -> bool:
         flow, leaf = port.value.flow, port.value.leaf

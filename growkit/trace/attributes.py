@@ -9,19 +9,21 @@ import re
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from growkit.integrations.transformers import has_labels
-from growkit.torch_private import children_of
+from growkit.torch_private import PADDING_BY_SIDE, children_of
 from growkit.trace.sizes import Attribute, traced
 
 # These are never widths, and every convolution has them.
-_SPATIAL = frozenset({"kernel_size", "stride", "padding", "dilation", "output_padding"})
+_SPATIAL = frozenset({"kernel_size", "stride", "padding", "dilation", "output_padding", PADDING_BY_SIDE})
 _SKIPPED = _SPATIAL | frozenset(vars(nn.Module()))
 _SCALARS = frozenset({int, float, bool, str, tuple, type(None)})
+_NEVER_NUMBERS = frozenset({bool, str, type(None)})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
 _CONFIG_CLASSES = ("Config", "Namespace", "Cfg", "Args", "Settings", "Options", "Params", "FeatureInfo")
 # The containers that are looked into, by name. timm's `pretrained_cfg` describes the published weights.
@@ -129,7 +131,8 @@ def configs(path: str, config: Any) -> list[Owner]:
 
 
 def _add_with_configs(path: str, thing: Any, seen: set[int], found: list[Owner]) -> None:
-    items = [item for item in vars(thing).items() if item[0] not in _SKIPPED]
+    state = vars(thing)
+    items = [(name, state[name]) for name in filterfalse(_SKIPPED.__contains__, state)]
     found.append(Owner(path, thing, items))
     for name, value in items:
         if type(value) not in _SCALARS and id(value) not in seen and is_config(value):
@@ -156,7 +159,9 @@ def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
     for path, owner, items in found:
         prefix, state = f"{path}." if path else "", vars(owner)
         for name, value in items:
-            if _is_int(value) or (isinstance(value, float) and is_eps(name)):
+            if type(value) in _NEVER_NUMBERS:
+                continue
+            if type(value) is int or _is_int(value) or (isinstance(value, float) and is_eps(name)):
                 state[name] = noted(prefix + name, value)
             elif isinstance(value, float):
                 numbers[prefix + name] = value

@@ -73,7 +73,9 @@ class _Explorer:
         self.waiting: deque[tuple[Path, list[tuple[bool, str]]]] = deque()
         self.effort = 0
         self.needs_values = False
-        self.has_users_code = any(has_users_code(module) for _, module in modules)
+        self.has_users_code = any(
+            map(has_users_code, {type(module): module for _, module in modules}.values())
+        )
 
     def _run(self, path: Path, *, record: bool) -> tuple[Any, Any]:
         """The mode that watched the path, and what tells the path from others."""
@@ -105,7 +107,10 @@ class _Explorer:
         with refusing(TraceError, f"{path.label} does not run on inputs of shape {shapes}"):
             _, signature = self._run(path, record=True)
         if not self.trace.paths[-1].outputs:
-            raise TraceError(f"{path.label} returns no tensor, so there is nothing to keep the same")
+            raise TraceError(
+                f"{path.label} returns no tensor, so there is nothing to keep the same; "
+                "give an Example of a method that does"
+            )
         self.seen.add(signature)
 
     def offer(self, path: Path, *, needs_layers: bool = False) -> bool | None:

@@ -119,8 +119,9 @@ def _linear(x: torch.Tensor, weight: LazyTensor, bias: torch.Tensor | None = Non
     values = narrowest(weight)
     if values.dtype == weight.dtype:
         return nn.functional.linear(x, values, bias)
-    blocks = values.split(max(1, _BLOCK // values.shape[1]))
-    result = torch.cat([nn.functional.linear(x, block.to(weight.dtype)) for block in blocks], -1)
+    rows = max(1, _BLOCK // values.shape[1])
+    raised = values.new_empty(values[:rows].shape, dtype=weight.dtype)
+    result = torch.cat([nn.functional.linear(x, raised[: len(b)].copy_(b)) for b in values.split(rows)], -1)
     return result if bias is None else result + bias
 
 

@@ -11,9 +11,9 @@ import math
 import operator
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -21,10 +21,11 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 from growkit.integrations.einops import without_shape_cache
-from growkit.torch_private import buffers_of, parameters_of, set_arguments, view_base, watching_modules
+from growkit.torch_private import append_node, buffers_of, parameters_of, view_base, watching_modules
 from growkit.trace.caches import purge_caches
 from growkit.trace.code import public_methods
 from growkit.trace.containers import output_tensors
+from growkit.trace.functions import subclasses, watching_functions
 from growkit.trace.graph import ModuleCall, Trace, TracedPath
 from growkit.trace.operations import operation_name
 from growkit.trace.paths import Path
@@ -36,8 +37,14 @@ from growkit.trace.tensors import named_tensors, tensors_in
 _READS_ALL = frozenset({"setitem", "tolist", "numpy", "array", "dlpack"})
 # They tell of a tensor, and of nothing that growth changes.
 _FACTS = frozenset({"dim", "ndim", "dtype", "device", "is_nested", "requires_grad"})
+# They often have nothing to do, and then return the tensor itself.
+_CASTS = frozenset({"to", "contiguous", "float", "type_as"})
 # Testing for a tensor is slow for anything that is not one.
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
+
+
+def _perform(func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    return func(*args, **kwargs)
 
 
 class Rehearsal(TorchFunctionMode):
@@ -45,20 +52,20 @@ class Rehearsal(TorchFunctionMode):
 
     def __init__(self, trace: Trace, shortcut: Shortcut | None) -> None:
         super().__init__()
-        self.shortcut = shortcut
+        self.perform = shortcut.call if shortcut else _perform
         tensors = tensors_in(trace.modules, parameters_of) | tensors_in(trace.modules, buffers_of)
-        self.state_names = {id(tensor): name for name, tensor in tensors.items()}
+        self.state_names = dict(zip(map(id, tensors.values()), tensors, strict=True))
         self.signature: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.perform(func, operation_name(func), args, kwargs or {})
-
-    def perform(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        result = self.shortcut.call(func, name, args, kwargs) if self.shortcut else func(*args, **kwargs)
-        if "dropout" not in name and _has_tensor(result):
-            self.signature.append(name)
-            self.signature += filter(None, map(self.state_names.get, map(id, args)))
+        name = operation_name(func)
+        if _has_tensor(result := self.perform(func, name, args, kwargs or {})):
+            self.sign(name, args)
         return result
+
+    def sign(self, name: str, args: Any) -> None:
+        if "dropout" not in name:
+            self.signature += name, *filter(None, map(self.state_names.get, map(id, args)))
 
 
 class Recorder(Rehearsal):
@@ -66,15 +73,19 @@ class Recorder(Rehearsal):
 
     def __init__(self, trace: Trace, shortcut: Shortcut | None, whole: Collection[type]) -> None:
         super().__init__(trace, shortcut)
-        self.trace, self.model, self.whole = trace, trace.modules[0][1], tuple(whole)
-        self.log = GuardLog()
+        self.trace, self.model, self.whole = (
+            trace,
+            trace.modules[0][1],
+            {*whole, *subclasses(torch.jit.ScriptModule)},
+        )
+        self.log, self.ordinal = GuardLog(), len(trace.paths)
         self.module_paths = {id(module): path for path, module in trace.modules}
         self.nodes: dict[int, tuple[weakref.ref[torch.Tensor], fx.Node]] = {}
         self.added: list[fx.Node] = []
         self.state_nodes: dict[str, fx.Node] = {}
         self.called: dict[str, list[ModuleCall]] = {}
         self.open_calls: list[ModuleCall] = []
-        self.calls: Counter[str] = Counter()
+        self.calls: dict[str, int] = defaultdict(int)
         self.inputs: list[torch.Tensor] = []
         self.vocabularies: dict[int, int] = {}
         # Each truth value that was read from a tensor, and the module that read it.
@@ -95,7 +106,7 @@ class Recorder(Rehearsal):
         try:
             with ExitStack() as stack:
                 stack.enter_context(watching_modules(self._enter_module, self._leave_module))
-                stack.enter_context(self._watching_autograd_functions())
+                stack.enter_context(watching_functions(self._run_function))
                 stack.enter_context(without_shape_cache())
                 stack.enter_context(logging_guards(self.log))
                 results = list(output_tensors(own.call(self.model, self)))
@@ -111,8 +122,9 @@ class Recorder(Rehearsal):
         self.trace.paths.append(TracedPath(path, inputs, outputs, list(self.state_nodes)))
         self.trace.state_nodes |= self.state_nodes
         self.trace.guards += self.log.guards
-        for name, calls in self.called.items():
-            self.trace.calls.setdefault(name, []).extend(calls)
+        self.trace.calls |= self.called | {
+            name: self.trace.calls[name] + self.called[name] for name in self.trace.calls.keys() & self.called
+        }
         return results
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,6 +138,8 @@ class Recorder(Rehearsal):
         self.log.paused = True
         try:
             result = self.perform(func, name, args, kwargs)
+            if has_tensor := type(result) is torch.Tensor or _has_tensor(result):
+                self.sign(name, args)
             if func is torch.Tensor.__bool__:
                 self.branches.append((result, self.log.modules[-1]))
             elif name == "embedding" and len(args) > 1:
@@ -134,7 +148,7 @@ class Recorder(Rehearsal):
                 return result
             if name in ("shape", "size", "numel"):
                 return self._traced_size(name, args, kwargs)
-            if name in _READS_ALL or _has_tensor(result):
+            if (has_tensor and not (name in _CASTS and result is args[0])) or name in _READS_ALL:
                 self._record(func, name, args, kwargs, args[0] if name == "setitem" else result)
             return result
         finally:
@@ -154,22 +168,13 @@ class Recorder(Rehearsal):
         return torch.Size(sizes) if axis is None else sizes[axis]
 
     def _record(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        numbers = []
-
-        def to_node(item: Any) -> Any:
-            if type(item) in _PLAIN:
-                return item
-            if isinstance(item, Traced):
-                if item.log not in (None, self.log):
-                    return plain(item)
-                numbers.append(item)
-                return item
-            return self._node(item) if isinstance(item, torch.Tensor) else item
-
+        numbers: list[Traced] = []
         is_in_place = bool(args) and result is args[0]
-        args, kwargs = fx.node.map_aggregate((tuple(args), kwargs), to_node)
+        args = tuple([item if type(item) in _PLAIN else self._argument(item, numbers) for item in args])
+        kwargs = {key: self._argument(item, numbers) for key, item in kwargs.items()} if kwargs else kwargs
         node = self._add("call_function", func, name.rpartition(".")[2], args, kwargs)
-        node.meta.update(operation=name, ordinal=self.calls[name], numbers=numbers)
+        meta = node.meta
+        meta["operation"], meta["ordinal"], meta["numbers"] = name, self.calls[name], numbers
         if isinstance(result, torch.Tensor):
             if is_in_place and (base := self._known(view_base(result))):
                 node.meta["writes_into"] = base
@@ -181,12 +186,24 @@ class Recorder(Rehearsal):
                 part = self._add("call_function", operator.getitem, "part", (node, index))
                 node.meta["results"].append(self._bind(item, part))
 
+    def _argument(self, item: Any, numbers: list[Traced]) -> Any:
+        """With nodes for its tensors. Its traced numbers are noted."""
+        if (kind := type(item)) in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, item))):
+            return item
+        if isinstance(item, Traced):
+            if item.log not in (None, self.log):
+                return plain(item)
+            numbers.append(item)
+            return item
+        if isinstance(item, torch.Tensor):
+            return self._node(item)
+        is_nested = isinstance(item, (tuple, list, dict, slice))
+        return fx.node.map_aggregate(item, lambda part: self._argument(part, numbers)) if is_nested else item
+
     def _add(self, kind: str, target: Any, name: str, args: Any = (), kwargs: Any = None) -> fx.Node:
-        # Arguments given to `create_node` are searched through in Python, which takes longer than the rest.
-        node = self.trace.graph.create_node(kind, target, name=name)
-        if args or kwargs:
-            set_arguments(node, args, kwargs or {})
-        node.meta["module"], node.meta["path"] = self.log.modules[-1], len(self.trace.paths)
+        node = append_node(self.trace.graph, kind, target, name, args, kwargs or {})
+        meta = node.meta
+        meta["module"], meta["path"] = self.log.modules[-1], self.ordinal
         self.added.append(node)
         return node
 
@@ -201,8 +218,8 @@ class Recorder(Rehearsal):
         return known[1] if known is not None and known[0]() is tensor else None
 
     def _node(self, tensor: torch.Tensor) -> fx.Node:
-        if known := self._known(tensor):
-            return known
+        if (known := self.nodes.get(id(tensor))) and known[0]() is tensor:
+            return known[1]
         name = self.state_names.get(id(tensor))
         if name is None:
             node = self._add("get_attr", "_unknown", "unknown")
@@ -221,20 +238,17 @@ class Recorder(Rehearsal):
             finally:
                 self.log.paused = False
 
-    def _is_whole(self, module: nn.Module) -> bool:
-        return isinstance(module, torch.jit.ScriptModule) or type(module) in self.whole
-
     def _enter_module(self, module: nn.Module, args: Any) -> None:
         if threading.get_ident() == self.thread:
             path = self.module_paths.get(id(module), self.log.modules[-1])
             self.log.modules.append(path)
             self._open_call(path, args)
-            self.opaque_depth += self._is_whole(module)
+            self.opaque_depth += type(module) in self.whole
 
     def _leave_module(self, module: nn.Module, args: Any, *kwargs_and_result: Any) -> None:
         if threading.get_ident() != self.thread:
             return
-        if self._is_whole(module):
+        if type(module) in self.whole:
             self.opaque_depth -= 1
             # After an exception torch calls the hook without the keyword arguments.
             if len(kwargs_and_result) == 2:
@@ -243,20 +257,18 @@ class Recorder(Rehearsal):
                 name = "TorchScript" if scripted else type(module).__name__
                 self._record_whole(type(module), name, args, {**named_tensors(module), **kwargs}, result)
         self.log.modules.pop()
-        self._close_call(kwargs_and_result[-1])
+        self.open_calls.pop().outputs.extend(self._nodes_in(kwargs_and_result[-1]))
 
     def _nodes_in(self, value: Any) -> list[fx.Node]:
         single = value[0] if type(value) is tuple and len(value) == 1 else value
         if type(single) is torch.Tensor:
-            return [node] if (node := self._known(single)) else []
+            known = self.nodes.get(id(single))
+            return [known[1]] if known and known[0]() is single else []
         return [node for tensor in output_tensors(value, 2) if (node := self._known(tensor))]
 
     def _open_call(self, path: str, args: Any) -> None:
         self.open_calls.append(call := ModuleCall(self._nodes_in(args), []))
         self.called.setdefault(path, []).append(call)
-
-    def _close_call(self, result: Any) -> None:
-        self.open_calls.pop().outputs.extend(self._nodes_in(result))
 
     def _watched(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -266,47 +278,22 @@ class Recorder(Rehearsal):
             try:
                 return (result := method(*args, **kwargs))
             finally:
-                self._close_call(result)
+                self.open_calls.pop().outputs.extend(self._nodes_in(result))
 
         return watching
 
-    @contextmanager
-    def _watching_autograd_functions(self) -> Iterator[None]:
+    def _run_function(self, kind: type, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """A custom backward pass may assume sizes that its forward pass does not show."""
-
-        def watched(cls: type, forward: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(forward)
-            def watching(*args: Any, **kwargs: Any) -> Any:
-                if threading.get_ident() != self.thread:
-                    return forward(*args, **kwargs)
-                self.opaque_depth += 1
-                try:
-                    result = forward(*args, **kwargs)
-                finally:
-                    self.opaque_depth -= 1
-                given = [arg for arg in args if not isinstance(arg, torch.autograd.function.FunctionCtx)]
-                self._record_whole(cls, cls.__name__, given, kwargs, result)
-                return result
-
-            return watching
-
-        # `apply` is native code, and models keep references to it; `forward` is looked up on each call.
-        originals = {cls: vars(cls)["forward"] for cls in _autograd_functions(torch.autograd.Function)}
+        if threading.get_ident() != self.thread:
+            return forward(*args, **kwargs)
+        self.opaque_depth += 1
         try:
-            for cls in originals:
-                cls.forward = staticmethod(watched(cls, cls.forward))
-            yield
+            result = forward(*args, **kwargs)
         finally:
-            for cls, forward in originals.items():
-                cls.forward = forward
-
-
-def _autograd_functions(base: Any) -> Iterator[Any]:
-    for cls in base.__subclasses__():
-        # Activation checkpointing only calls the model's own code again.
-        if "forward" in vars(cls) and cls.__module__ != "torch.utils.checkpoint":
-            yield cls
-        yield from _autograd_functions(cls)
+            self.opaque_depth -= 1
+        given = [arg for arg in args if not isinstance(arg, torch.autograd.function.FunctionCtx)]
+        self._record_whole(kind, kind.__name__, given, kwargs, result)
+        return result
 
 
 def _has_tensor(result: Any) -> bool:

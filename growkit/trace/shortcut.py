@@ -1,12 +1,20 @@
 """Trace without doing the arithmetic of the large layers, when only shapes matter."""
 
+from functools import cache
 from typing import Any
 
 import torch
 
+from growkit.trace.sizes import plain
+
 _LARGE = frozenset({"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))})
-# Once values are lost, these too are run just once for each form of call.
-_COSTLY = frozenset({"batch_norm", "layer_norm", "adaptive_avg_pool2d"})
+# Once values are lost, these too are run just once for each form of call on a batch of activations.
+_COSTLY = frozenset(
+    """
+    batch_norm layer_norm adaptive_avg_pool2d scaled_dot_product_attention
+    relu silu gelu sigmoid add mul neg pow rsqrt mean
+    """.split()  # noqa: SIM905
+)
 # They let a tensor's values decide a branch or a shape.
 _READS_VALUES = frozenset(
     """
@@ -15,6 +23,8 @@ _READS_VALUES = frozenset(
     torchvision.nms
     """.split()  # noqa: SIM905
 )
+_MAY_READ = _READS_VALUES | {"getitem", "where"}
+_HASHED = frozenset({int, float, bool, str, tuple, type(None)})
 
 
 class NeedsValues(BaseException):
@@ -24,32 +34,45 @@ class NeedsValues(BaseException):
 class Shortcut:
     def __init__(self) -> None:
         self.has_skipped = False
-        # Repeated blocks make the same calls: the shape and options of each one's result.
-        self._results: dict[Any, tuple[tuple[int, ...], dict[str, Any]]] = {}
+        # Repeated blocks make the same calls. None stands for a result that is the first argument.
+        self._results: dict[Any, torch.Tensor | None] = {}
+        self._zeros = cache(torch.zeros)
 
     def call(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         is_large = name in _LARGE and len(args) > 1 and args[0].ndim >= args[1].ndim and args[1].is_leaf
-        if is_large or (self.has_skipped and name in _COSTLY):
-            self.has_skipped = True
-            key = (func, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled(), *kwargs)
-            key += tuple(map(_form, (*args, *kwargs.values())))
-            if key not in self._results:
-                # An empty batch still checks the shapes and gives the result's.
-                found = func(args[0][:0], *args[1:], **kwargs) if is_large else func(*args, **kwargs)
-                shape = (len(args[0]), *found.shape[1:]) if is_large else tuple(found.shape)
-                self._results[key] = shape, {"dtype": found.dtype, "device": found.device}
-            shape, options = self._results[key]
-            return torch.zeros(shape, **options)
-        result = func(*args, **kwargs)
-        if self.has_skipped and _reads_values(name, args, result):
-            raise NeedsValues
-        return result
+        if not is_large and not (self.has_skipped and name in _COSTLY and _is_activation(args, kwargs)):
+            result = func(*args, **kwargs)
+            if self.has_skipped and name in _MAY_READ and _reads_values(name, args, result):
+                raise NeedsValues
+            return result
+        self.has_skipped = True
+        forms = [a if type(a) in _HASHED else _form(a) for a in (*args, *kwargs.values())]
+        key = (func, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled(), *kwargs, *forms)
+        try:
+            found = self._results[key]
+        except KeyError:
+            found = self._results[key] = self._first(func, args, kwargs, is_large)
+        # Results share memory, but not on a GPU, where an index made from their sums may be fatal.
+        return args[0] if found is None else found.detach() if found.is_cpu else torch.zeros_like(found)
+
+    def _first(self, func: Any, args: Any, kwargs: Any, is_large: bool) -> torch.Tensor | None:
+        if not is_large:
+            return None if (result := func(*args, **kwargs)) is args[0] else result
+        # An empty batch still checks the shapes and gives the result's.
+        empty = func(args[0][:0], *args[1:], **kwargs)
+        return self._zeros((len(args[0]), *empty.shape[1:]), dtype=empty.dtype, device=empty.device)
+
+
+def _is_activation(args: Any, kwargs: Any) -> bool:
+    """Sizes and indices are worked out in smaller tensors, or in integers."""
+    is_tensor = bool(args) and type(args[0]) is torch.Tensor and "out" not in kwargs
+    return is_tensor and args[0].ndim > 2 and args[0].is_floating_point() and not args[0].is_nested
 
 
 def _form(argument: Any) -> Any:
     if isinstance(argument, torch.Tensor):
         return argument.shape, argument.dtype
-    return tuple(argument) if isinstance(argument, list) else argument
+    return tuple(argument) if isinstance(argument, list) else plain(argument)
 
 
 def _reads_values(name: str, args: Any, result: Any) -> bool:

@@ -127,6 +127,9 @@ class TracedFloat(Traced, float):
     __hash__ = float.__hash__
 
 
+_TRACED = (TracedInt, TracedFloat)
+
+
 def traced(number: int | float, origin: Origin) -> Any:
     result = TracedInt(number) if isinstance(number, int) else TracedFloat(number)
     result.origin, result.log = origin, _log.get()
@@ -134,7 +137,7 @@ def traced(number: int | float, origin: Origin) -> Any:
 
 
 def plain(number: Any) -> Any:
-    return number.real if isinstance(number, TracedInt | TracedFloat) else number
+    return number.real if isinstance(number, _TRACED) else number
 
 
 def origin_of(number: Any) -> Origin:

@@ -27,9 +27,10 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 def tensors_in(modules: list[tuple[str, Any]], registry: Registry) -> dict[str, torch.Tensor]:
     found: dict[int, tuple[str, torch.Tensor]] = {}
     for path, module in modules:
-        for name, tensor in registry(module).items():
-            if tensor is not None and id(tensor) not in found:
-                found[id(tensor)] = f"{path}.{name}" if path else name, tensor
+        if own := registry(module):
+            for name, tensor in own.items():
+                if tensor is not None and (key := id(tensor)) not in found:
+                    found[key] = f"{path}.{name}" if path else name, tensor
     return dict(found.values())
 
 

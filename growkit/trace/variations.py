@@ -28,9 +28,11 @@ def in_training(modules: list[tuple[str, nn.Module]], path: Path) -> Path | None
 
     def takes_part(module: nn.Module) -> bool:
         is_dropout = not (children_of(module) or parameters_of(module) or is_users(type(module)))
-        return may_read_training(module) and not is_dropout and not isinstance(module, RunningNorm)
+        return not is_dropout and not isinstance(module, RunningNorm)
 
-    if not (training := tuple(name for name, module in modules if takes_part(module))):
+    samples = {type(module): module for _, module in modules}
+    kinds = {kind for kind, module in samples.items() if may_read_training(module)}
+    if not (training := tuple(name for name, m in modules if type(m) in kinds and takes_part(m))):
         return None
     source = Source.TRAINING if path.source is Source.GIVEN else path.source
     return replace(path, source=source, label=f"{path.label} in train mode", training=training)

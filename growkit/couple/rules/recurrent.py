@@ -20,7 +20,7 @@ def _cell(call: Call, x: Value, states: Sequence[Value], weights: Sequence[Value
         give_role(bias, Role.SHIFT)
     flow = Flow([[1]], [call.linear(x, weights[0], None), *states, *weights[2:]])
     state = call.value([*x.axes[:-1], hidden], flow)
-    flow.gates = [*flow.gates, call.linear(state, weights[1], None)]
+    state.flow = Flow(flow.terms, [*flow.gates, call.linear(state, weights[1], None)])
     return state
 
 

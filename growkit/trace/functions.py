@@ -1,0 +1,51 @@
+"""Watch the calls of custom autograd functions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import torch
+
+# Takes the function's class, its forward pass, and the arguments for that.
+Run = Callable[[type, Callable[..., Any], Any, Any], Any]
+
+
+def subclasses(base: type) -> list[Any]:
+    found = [base]
+    for kind in found:
+        found += type.__subclasses__(kind)
+    return found
+
+
+class _Watched:
+    """Stands in for a `forward`. torch alone has hundreds, so each is wrapped only once it is looked up."""
+
+    __slots__ = ("kind", "original", "run")
+
+    def __init__(self, kind: type, run: Run) -> None:
+        self.kind, self.original, self.run = kind, vars(kind)["forward"], run
+
+    def __get__(self, instance: Any, owner: type) -> Callable[..., Any]:
+        forward = (
+            self.original.__get__(None, self.kind) if hasattr(self.original, "__get__") else self.original
+        )
+        return wraps(forward)(lambda *args, **kwargs: self.run(self.kind, forward, args, kwargs))
+
+
+@contextmanager
+def watching_functions(run: Run) -> Iterator[None]:
+    """`apply` is native code, and models keep references to it; `forward` is looked up on each call."""
+    watched: list[Any] = [
+        _Watched(kind, run)
+        for kind in subclasses(torch.autograd.Function)[1:]
+        # Activation checkpointing only calls the model's own code again.
+        if "forward" in vars(kind) and kind.__module__ != "torch.utils.checkpoint"
+    ]
+    try:
+        for each in watched:
+            each.kind.forward = each
+        yield
+    finally:
+        for each in watched:
+            each.kind.forward = each.original
