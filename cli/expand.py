@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 from growkit.cli.help import Command
+from growkit.cli.progress import showing_growth
 from growkit.cli.shared import show, source_options
 
 from growkit.options import DTYPES, INITS, STRATEGIES
@@ -126,7 +127,8 @@ def expand(source: str, output: Path | None, dry_run: bool, **options: Any) -> N
     from growkit.plan.request import Request
 
     job = {key: options.pop(key) for key in ("model", "shapes", "dtype", "force")}
-    result = expand_source(source, Request(**options), output, dry_run=dry_run, **job)
+    with showing_growth():
+        result = expand_source(source, Request(**options), output, dry_run=dry_run, **job)
     show(result.report)
     if dry_run:
         show(f"Dry run: {result.path} was not written.")

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 from growkit.cli.help import Command
 from growkit.cli.learn import architecture_option, printable
+from growkit.cli.progress import showing_growth
 
 
 @click.command(cls=Command, example="week2.safetensors -o animals.onnx")
@@ -20,6 +21,7 @@ def export(model: str, output: Path, architecture: str | None, force: bool) -> N
     """
     from growkit.recipes.learning.export import export
 
-    difference = export(model, output, architecture=architecture, force=force)
+    with showing_growth():
+        difference = export(model, output, architecture=architecture, force=force)
     click.echo(f"ONNX Runtime gives the model's scores to within {difference:.0e}.")
     click.echo(f"Wrote {printable(str(output))}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 from growkit.cli.help import Command
+from growkit.cli.progress import showing_growth
 from growkit.cli.shared import show, source_options
 
 
@@ -31,8 +32,9 @@ def inspect(
     from growkit.reporting.tables import group_tables
     from growkit.sources.opening import open_source
 
-    opened = open_source(source, model, shapes)
-    graph = analyze(opened.model, opened.example)
+    with showing_growth():
+        opened = open_source(source, model, shapes)
+        graph = analyze(opened.model, opened.example)
     history = history_of(opened.model) or History()
     name = str(history.architecture or type(opened.model).__name__)
     parameters = sum(parameter.numel() for parameter in opened.model.parameters())

@@ -1,13 +1,13 @@
 """`growkit learn`."""
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from growkit.cli.help import Command
+from growkit.cli.progress import progress_lines
 from growkit.cli.shared import show
 from growkit.recipes.learning.variants import DEFAULT_METHOD, METHODS
 
@@ -27,30 +27,6 @@ device_option = click.option(
 def printable(text: str) -> str:
     """Names come from the file system, and must not steer the terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
-
-
-@contextmanager
-def progress_lines() -> Iterator[Callable[[str, int, int], None]]:
-    """A bar with the time left in a terminal, and elsewhere a line for each fifth of the work."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console, shown = Console(stderr=True), set()
-    with Progress(
-        console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
-    ) as bar:
-        line = bar.add_task("Loading", total=None)
-
-        def update(doing: str, done: int, total: int) -> None:
-            stage = (doing, 5 * done // max(total, 1))
-            if not done:
-                bar.reset(line)
-            bar.update(line, description=doing, completed=done, total=total)
-            if not console.is_terminal and total and stage not in shown:
-                click.echo(f"{doing}: {done:,} of {total:,}" if total > 1 else doing, err=True)
-            shown.add(stage)
-
-        yield update
 
 
 @click.command(cls=Command, example="week2 --model week1.safetensors -o week2.safetensors")

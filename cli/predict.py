@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 from growkit.cli.help import Command
-from growkit.cli.learn import architecture_option, device_option, printable, progress_lines
+from growkit.cli.learn import architecture_option, device_option, printable
+from growkit.cli.progress import progress_lines
 
 
 @click.command(cls=Command, example="week2.safetensors new-photos --top 3 --csv labels.csv")

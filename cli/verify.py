@@ -2,6 +2,7 @@
 
 import click
 from growkit.cli.help import Command
+from growkit.cli.progress import showing_growth
 from growkit.cli.shared import show, source_options
 
 
@@ -18,7 +19,8 @@ def verify(old: str, new: str, model: str | None, shapes: list[list[int]], toler
     """Check that the model in NEW computes what the model in OLD does. Exits with 1 if it does not."""
     from growkit.api.compare import compare_sources
 
-    result = compare_sources(old, new, model, shapes)
+    with showing_growth():
+        result = compare_sources(old, new, model, shapes)
     limit = result.tolerance if tolerance is None else tolerance
     show(f"Parameters: {result.parameters[0]:,} -> {result.parameters[1]:,}")
     show(f"Output difference: {result.difference:.1e} of the output's scale (tolerance {limit:.0e})")

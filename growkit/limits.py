@@ -62,7 +62,8 @@ def _left_in_cgroups(
 def check_memory(needed: int) -> None:
     if needed > (free := free_memory()):
         raise RequestError(
-            f"the growth would take {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free"
+            f"the growth would take {needed / 1e9:,.1f} GB of memory, and {free / 1e9:.1f} GB is free; "
+            "grow by less, or pass inplace=True"
         )
 
 
@@ -76,4 +77,7 @@ def refusing_if_out_of_memory() -> Iterator[None]:
             "allocate memory|out of memory|bad_alloc", str(error)
         ):
             raise
-        raise RequestError(f"the memory ran out, with {free_memory() / 1e9:.1f} GB free") from error
+        raise RequestError(
+            f"the memory ran out, with {free_memory() / 1e9:.1f} GB free; "
+            "use a smaller example, or grow by less"
+        ) from error

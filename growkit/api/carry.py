@@ -41,7 +41,7 @@ def carry(model: nn.Module, tensors: Any, fill: float | str = 0) -> Any:
     core = core_of(model)
     history = history_of(core)
     if history is None or not history.steps:
-        raise RequestError("this model has not been grown")
+        raise RequestError("this model has not been grown; pass the model that expand or deepen returned")
     if isinstance(fill, str) and fill != "weights":
         raise RequestError(f'fill must be a number or "weights", not {fill!r}')
     if isinstance(tensors, Mapping):

@@ -21,6 +21,7 @@ from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.growth import commit, prepare
 from growkit.plan.request import Request
+from growkit.progress import announce
 from growkit.reporting.report import Report
 from growkit.sources import saving, sharded
 from growkit.sources.companions import copy_companions
@@ -183,6 +184,7 @@ def _write(
         check_memory(sum(parameter.numel() * parameter.itemsize for parameter in model.parameters()))
         load_lazy(model, named_tensors(model))
         growth.confirm(model)
+    announce("Writing")
     is_native = saving.write(model, output, complete, overwrite=force)
     if (has_config(model) or has_stock_folder(model)) and not is_native and output.is_dir():
         growth.report.notes.append("the config can't state this model, so the folder is in growkit's format")
@@ -211,7 +213,9 @@ def _check_output(output: Path, source: Path, force: bool) -> None:
     except OSError as error:
         raise CheckpointError(f"can't write {output}: {error.strerror}") from error
     if exists and source.exists() and output.samefile(source):
-        raise CheckpointError(f"{output} is the input, which growkit never writes over")
+        raise CheckpointError(
+            f"{output} is the input, which growkit never writes over; choose another name with -o"
+        )
     if not (is_pickle(output) and is_pickle(source) and not output.is_dir()):
         saving.check_target(output)
     if output.is_file() and not force:

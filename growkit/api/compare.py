@@ -12,6 +12,7 @@ from growkit.integrations.transformers import has_config
 from growkit.pipeline.examples import make_examples
 from growkit.pipeline.history import History, history_of
 from growkit.plan.resizing import AxisGrowth, Resizing, Run, TensorGrowth
+from growkit.progress import announce
 from growkit.sources.opening import open_source
 from growkit.trace.explore import trace_model
 from growkit.verify.precision import HALF_TOLERANCE, TOLERANCES, promote
@@ -60,9 +61,11 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     dtype = torch.promote_types(dtype, torch.float32)
     example = promote(before.model, before.example, dtype)
     promote(after.model, example, dtype)
+    announce("Running the old model")
     trace = trace_model(before.model, example, earlier=make_examples(later.examples, before.model))
     reference = Reference(before.model, example, trace)
     reference.lets_outputs_widen = any(step.encode().get("request", {}).get("only") for step in steps)
+    announce("Running the new model")
     with refusing(VerificationError, f"{new} does not run on the inputs of {old}"):
         found = reference.difference(after.model, steps or _added_outputs(reference, after.model))
     if found == math.inf:

@@ -92,5 +92,5 @@ def report(model: nn.Module) -> Report:
     """The report of the `expand` call that made this model."""
     history = history_of(core_of(model))
     if history is None or history.report is None:
-        raise RequestError("this model did not come from growkit.expand")
+        raise RequestError("this model did not come from growkit.expand; pass the model that expand returned")
     return Report.from_dict(history.report)

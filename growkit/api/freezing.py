@@ -25,7 +25,10 @@ def new_entries(model: nn.Module) -> dict[str, torch.Tensor]:
     if not slabs and (folder := folder_of(core)):
         slabs = read_sidecar(folder)
     if not slabs:
-        raise RequestError("this model has not been grown, or was loaded in a way that keeps no record of it")
+        raise RequestError(
+            "this model has not been grown, or was loaded with no record of it; "
+            "pass what expand, deepen or growkit.load returned"
+        )
     parameters = dict(core.named_parameters())
     if missing := [name for name in slabs if name not in parameters]:
         raise RequestError(f"the growth added to {some(missing)}, which this model does not have")

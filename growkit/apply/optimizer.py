@@ -138,7 +138,8 @@ def check_optimizer(given: Any, parameters: Parameters, step: Resizing) -> None:
             )
         if set(_parameters(optimizer)).isdisjoint(parameters.values()):
             raise RequestError(
-                f"the optimizer {type(optimizer).__name__} has none of this model's parameters"
+                f"the optimizer {type(optimizer).__name__} has none of this model's parameters; "
+                "pass the one that trains this model"
             )
     for optimizer in _with_inner(given):
         settings = [value for group in optimizer.param_groups for k, value in group.items() if k != "params"]

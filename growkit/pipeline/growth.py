@@ -33,7 +33,7 @@ def prepare(model: nn.Module, request: Request) -> Growth:
     kind, core = kind_of(request), core_of(model)
     request = replace(request, earlier=make_examples((history_of(core) or History()).examples, core))
     if known := [label for label in request.labels if label in class_names(core)]:
-        raise RequestError(f"the model has the class {known[0]!r} already")
+        raise RequestError(f"the model has the class {known[0]!r} already; give the new classes only")
     with restoring(core):
         growth = kind.propose(Trial(core, request))
     if request.labels:

@@ -94,7 +94,8 @@ def find_blocks(trace: Trace, request: Request) -> list[Block]:
     found = [block for _, block in sorted(_shape_keeping(trace, couple(trace)), key=lambda item: item[0])]
     if not found:
         raise NothingToGrowError(
-            "the model has no block list: a ModuleList or Sequential of like modules that keep a shape"
+            "the model has no block list: a ModuleList or Sequential of like modules that keep a shape; "
+            'widen it, or add single layers with strategy="depth"'
         )
     residual = [block for block in found if block.identity]
     if request.is_exact and not residual:
@@ -110,7 +111,7 @@ def find_blocks(trace: Trace, request: Request) -> list[Block]:
     paths = [block.path for block in found]
     skipped, chosen = matching(request.skip, paths), matching(request.only, paths)
     if not (blocks := [b for b in blocks if b.path not in skipped and (not chosen or b.path in chosen)]):
-        raise NothingToGrowError("no block is left to repeat")
+        raise NothingToGrowError("no block is left to repeat; change only= or skip=")
     return blocks
 
 
@@ -144,7 +145,9 @@ def choose_places(blocks: list[Block], request: Request) -> dict[Block, int]:
                 f"The blocks that can be repeated are {some(list(by_path), 6)}"
             )
         if count < len(where):
-            raise RequestError(f"{count} new block(s) can't go to {len(where)} places")
+            raise RequestError(
+                f"{count} new block(s) can't go to {len(where)} places; add more, or name fewer"
+            )
         blocks = [by_path[name] for name in where]
     return Counter(blocks[math.ceil((number + 1) * len(blocks) / count) - 1] for number in range(count))
 

@@ -94,5 +94,7 @@ def choose_layers(model: nn.Module, trace: Trace, request: Request, hidden_only:
         chosen -= _output_writers(trace)
         chosen -= {path for path in chosen if any(orders_channels(node, buffers) for node in layers[path])}
     if not chosen:
-        raise NothingToGrowError(f"no linear or convolutional layer is left for {request.strategy} growth")
+        raise NothingToGrowError(
+            f"no linear or convolutional layer is left for {request.strategy} growth; change only= or skip="
+        )
     return tuple(path for path in layers if path in chosen)

@@ -13,7 +13,7 @@ from growkit.couple.config import tie_to_config
 from growkit.couple.coupler import couple
 from growkit.couple.expressions import Rate, exact
 from growkit.couple.groups import ChannelGroup, find_groups
-from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold
+from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold, advice_for
 from growkit.couple.layout import Dim, dims, hold
 from growkit.couple.twin import Twin, build_twin, builders_in
 from growkit.couple.unreached import hold_for_unreached, hold_other_interfaces
@@ -230,7 +230,10 @@ class Planner:
         hidden.sort(key=lambda item: item[1].cause is Cause.CHOICE)
         reasons = "; ".join(f"{name}: {why.reason}" for name, why in hidden[:3])
         more = f"; and {len(hidden) - 3} more" if len(hidden) > 3 else ""
-        return NothingToGrowError(f"nothing can grow ({reasons or 'no layer writes any channels'}{more})")
+        advice = advice_for(hidden[0][1].cause.name) if hidden else "it takes a linear or convolutional layer"
+        return NothingToGrowError(
+            f"nothing can grow ({reasons or 'no layer writes any channels'}{more}); {advice}"
+        )
 
 
 def _grown(values: list[Value], growth: Mapping[Any, int]) -> dict[int, Any]:

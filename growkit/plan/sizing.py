@@ -30,7 +30,10 @@ def plan_for(model: nn.Module, trace: Trace, request: Request, notes: list[str])
         return first_plan(model, trace, request, notes)
     target, before = request.parameters, count_parameters(model)
     if target <= before:
-        raise RequestError(f"the model has {before:,} parameters already, and parameters is the new total")
+        raise RequestError(
+            f"the model has {before:,} parameters already, and parameters is the new total; "
+            "ask for more than that"
+        )
     # Not a whole multiple, at which more would grow than at any other ratio.
     planner, _ = first_plan(model, trace, replace(request, parameters=None, ratio=1.1), [])
     sizer = _Sizer(planner, before, target)

@@ -77,7 +77,9 @@ class Report:
             yield grown_table(grown)
         if self.description:
             yield Text(self.description)
-        if held := [(group.name, group.before, group.held) for group in self.groups if group.held]:
+        if held := [
+            (group.name, group.before, group.held, group.cause) for group in self.groups if group.held
+        ]:
             yield held_table(held)
         if self.groups and self.unchanged:
             yield unchanged_table(self.unchanged)

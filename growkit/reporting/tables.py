@@ -8,6 +8,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from growkit.couple.holds import advice_for
 from growkit.errors import some
 
 
@@ -50,7 +51,7 @@ def group_tables(groups: Sequence[Any]) -> Iterator[Table]:
         )
     if alike:
         yield table
-    if held := [(group.name, group.width, group.held) for group in groups if group.held]:
+    if held := [(group.name, group.width, group.held, group.cause) for group in groups if group.held]:
         yield held_table(held)
 
 
@@ -58,18 +59,20 @@ def _without_numbers(text: str) -> str:
     return re.sub(r"\d+", "", text)
 
 
-def held_table(held: Sequence[tuple[str, int, str]]) -> Table:
-    """Groups whose reasons differ only in a block's number share a row."""
-    alike: dict[str, list[tuple[str, int, str]]] = defaultdict(list)
+def held_table(held: Sequence[tuple[str, int, str, Any]]) -> Table:
+    """Groups whose reasons differ only in a block's number share a row. Each cause gets advice once."""
+    advised: set[str] = set()
+    alike: dict[str, list[tuple[str, int, str, Any]]] = defaultdict(list)
     for group in held:
         alike[_without_numbers(group[2])].append(group)
     table = plain_table("Groups", "Width", "Held", "Why")
     for groups in alike.values():
-        widths = sorted({width for _, width, _ in groups})
-        shown = str(widths[0]) if len(widths) == 1 else f"{widths[0]}..{widths[-1]}"
-        table.add_row(
-            str(len(groups)), shown, Text(some([name for name, _, _ in groups], 1)), Text(groups[0][2])
-        )
+        names, widths, (reason, *_), (cause, *_) = zip(*groups, strict=True)
+        if cause and cause not in advised and "; " not in reason:
+            advised.add(cause)
+            reason += f"; {advice_for(cause)}"
+        shown = "..".join(map(str, dict.fromkeys([min(widths), max(widths)])))
+        table.add_row(str(len(groups)), shown, Text(some(list(names), 1)), Text(reason))
     return table
 
 

@@ -21,7 +21,7 @@ def _read(path: PathLike) -> tuple[metadata.Record[History], Tensors, Tensors]:
     weights = read_weights(Path(path))
     record = metadata.decode(weights.metadata, Path(path), History.from_dict)
     if record is None:
-        raise CheckpointError(f"{path} was not written by growkit")
+        raise CheckpointError(f"{path} was not written by growkit; load it as you did before")
     return record, *metadata.split_extras(weights.tensors)
 
 

@@ -104,7 +104,10 @@ def _resized(model: nn.Module, step: Step, stored: int) -> Tensors:
     tensors, persistent = named_tensors(model), model.state_dict().keys()
     for name, growth in step.tensors.items():
         if name not in tensors:
-            raise CheckpointError(f"the file was grown from a model that has {name}, and this one has not")
+            raise CheckpointError(
+                f"the file was grown from a model that has {name}, and this one has not; "
+                "pass the model at its original size"
+            )
         shape = list(tensors[name].shape)
         if len({axis.axis for axis in growth.axes}) < len(growth.axes) or any(
             shape[axis.axis : axis.axis + 1] != [axis.old_size] for axis in growth.axes

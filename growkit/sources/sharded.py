@@ -1,7 +1,6 @@
 """Sharded transformers folders, read and written tensor by tensor."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -118,17 +117,16 @@ def write_lazily(
     tensors, first = named_tensors(model), first_names(model)
     stored = {first[key]: tensors[first[key]] for key in model.state_dict()}
     places = _shards_like({key: shard.name for key, shard in _places(source).items()}, stored)
-    sizes: Counter[str] = Counter()
-    for key, shard in places.items():
-        sizes[shard] += tensors[key].numel() * tensors[key].itemsize
-    check_memory(2 * max(sizes.values()))
+    sizes = [tensor.numel() * tensor.itemsize for tensor in stored.values()]
+    check_memory(3 * max(sizes))
     with atomic(target) as folder:
         folder.mkdir()
-        if sizes.total() > (free := psutil.disk_usage(str(folder)).free):
+        if sum(sizes) > (free := psutil.disk_usage(str(folder)).free):
             raise CheckpointError(
-                f"{target} would take {sizes.total() / 1e9:,.1f} GB, and the disk has {free / 1e9:.1f} GB"
+                f"{target} would take {sum(sizes) / 1e9:,.1f} GB, and the disk has {free / 1e9:.1f} GB; "
+                "make room, or choose another disk with -o"
             )
-        write_shards(folder, places, lambda key: values_of(tensors[key]))
+        write_shards(folder, places, tensors, lambda key: values_of(tensors[key]))
         config = copy.deepcopy(model.config)
         config.dtype = max(tensors.values(), key=lambda tensor: tensor.numel()).dtype
         config.save_pretrained(folder)

@@ -65,7 +65,7 @@ def shards_of(index: Path) -> list[Path]:
         if not isinstance(name, str) or Path(name).name != name or name.lower().endswith(".json"):
             raise CheckpointError(f"{index} names {name!r}, which is not a weights file in its folder")
         if not (index.parent / name).is_file():
-            raise CheckpointError(f"the shard {name}, which {index} lists, is missing")
+            raise CheckpointError(f"the shard {name}, which {index} lists, is missing; download it again")
     return [index.parent / name for name in names]
 
 
@@ -93,7 +93,7 @@ def _read_pickle(path: Path) -> Weights:
     usual = [key for key in found if key.rpartition("/")[2] in _USUAL_KEYS]
     usual = [key for key in usual if "/" not in key] or usual
     if not found:
-        raise CheckpointError(f"{path} contains no dictionary of weights")
+        raise CheckpointError(f"{path} contains no dictionary of weights; save model.state_dict()")
     if len(found) > 1 and len(usual) != 1:
         raise CheckpointError(
             f"{path} contains several sets of weights ({some(list(found))}); save the one to grow by itself"

@@ -148,7 +148,7 @@ class RoutedSparseGrow(SparseGrow):
     def export(self) -> RoutedModel:
         """The predictor for all finished tasks. `growkit.save` and `growkit.load` take it like any model."""
         if not self.tasks:
-            raise RequestError("no task has ended yet, so there is nothing to route to")
+            raise RequestError("no task has ended yet, so there is nothing to route to; call end_task first")
         return self._predictor()
 
     def protected(self) -> list[str]:

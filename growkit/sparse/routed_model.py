@@ -225,7 +225,10 @@ class RoutedModel(nn.Module):
         try:
             routes = Routes.from_state(extras, notes, device)
             if routes.router is None:
-                raise CheckpointError("this routed model has not finished a task, so it can't predict")
+                raise CheckpointError(
+                    "this routed model has not finished a task, so it can't predict; "
+                    "call end_task before you save it"
+                )
             routes.check(network)
             for name, weights in section(extras, "routed/weights", device).items():
                 tensors[name].detach().copy_(weights)

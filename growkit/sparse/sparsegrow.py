@@ -100,7 +100,9 @@ class SparseGrow:
             check_number("density", density, 1e-6, 1)
         self.model, self.optimizer, self.core = model, optimizer, core_of(model)
         if not self._optimized():
-            raise RequestError("the optimizer holds none of this model's parameters")
+            raise RequestError(
+                "the optimizer holds none of this model's parameters; make it from model.parameters()"
+            )
         if any(parameter.is_complex() for parameter in self.core.parameters()):
             raise RequestError("complex parameters have no magnitude order to prune by")
         self._thresholds = Thresholds(alpha, density, ramp_steps, mode, uniform=literal)

@@ -75,10 +75,16 @@ def _check(sparse: SparseGrow, path: str | os.PathLike[str], extras: State, note
         saved, states, own = notes["sparse"], _by_parameter(extras), type(sparse).__name__
         check_version(saved["version"], "SparseGrow state")
         if saved["kind"] != own:
-            raise CheckpointError(f"{path} was saved by a {saved['kind']}, and this is a {own}")
+            raise CheckpointError(
+                f"{path} was saved by a {saved['kind']}, and this is a {own}; "
+                "load it with the class that saved it"
+            )
         _, _, _ = map(int, saved["counts"])
         if missing := sparse.gates.keys() - saved["shapes"].keys():
-            raise CheckpointError(f"{path} is for another model: it has no mask for {min(missing)}")
+            raise CheckpointError(
+                f"{path} is for another model: it has no mask for {min(missing)}; "
+                "load the model that was saved with it"
+            )
         sparse.check_state(extras, notes)
         for name, shape in saved["shapes"].items():
             unpack(states[name]["preserved"], shape)

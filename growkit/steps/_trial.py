@@ -16,6 +16,7 @@ from growkit.couple.coupler import whole_module_types
 from growkit.errors import Attempt, RequestError, VerificationError, refusing, some
 from growkit.limits import check_memory
 from growkit.plan.request import Request
+from growkit.progress import announce
 from growkit.reporting.report import GroupChange, Report
 from growkit.reporting.unchanged import unchanged_layers
 from growkit.steps._step import Step
@@ -51,6 +52,7 @@ class Growth:
 
     def confirm(self, grown: nn.Module) -> None:
         """Verify the model that the user gets: a copy, say, or what a written file loads as."""
+        announce("Verifying the result")
         with restoring(grown), refusing(VerificationError, "the grown model does not run"):
             promote(grown, self.request.examples)
             guard = None if self.request.inplace else _Apart(self.originals)
@@ -96,7 +98,9 @@ class Trial:
         self._stored = named_tensors(model)
         self.examples = promote(model, request.examples)
         earlier = [example.map(raised) for example in request.earlier]
+        announce("Tracing")
         self.trace = trace_model(model, self.examples, whole_module_types(), earlier)
+        announce("Running the original")
         self.reference = Reference(model, self.examples, self.trace)
         self.reference.lets_outputs_widen = bool(request.only)
         self.tolerance = tolerance(self.trace) if request.is_exact else math.inf
@@ -106,7 +110,10 @@ class Trial:
     def prove(self, step: Step) -> Growth:
         tensors = self.grow(step)
         if not self.passes(step, found := self.difference(step, tensors)):
-            raise VerificationError(f"{step.kind} growth is not exact for this model: {self.failure}")
+            raise VerificationError(
+                f"{step.kind} growth is not exact for this model: {self.failure}; "
+                "leave layers out with skip=, or try another strategy"
+            )
         return self.growth(step, tensors, found)
 
     def grow(self, step: Step) -> Tensors:
@@ -130,6 +137,7 @@ class Trial:
             yield self.model
 
     def difference(self, step: Step, tensors: Tensors, watchers: Mapping[Any, Any] | None = None) -> float:
+        announce("Verifying the growth")
         with self.installed(step, tensors) as grown, Attempt("the grown model") as attempt:
             found = self.reference.difference(grown, [step], (watchers or {}).get)
             self.failure = f"the output changes by {found:.1e} of its scale"

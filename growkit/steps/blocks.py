@@ -99,11 +99,12 @@ class Blocks(Step):
             ]
             if not failed or request.strict or request.where[0] not in PLACES:
                 raise VerificationError(
-                    f"new blocks after {some([b.path for b in failed or sources])} fail: {failure}"
+                    f"new blocks after {some([b.path for b in failed or sources])} fail: {failure}; "
+                    "choose other places with where="
                 )
             trial.notes.append(f"passed over {some([block.path for block in failed])}: {failure}")
             blocks = [block for block in blocks if block not in failed]
-        raise NothingToGrowError(f"no block can be repeated: {trial.failure}")
+        raise NothingToGrowError(f"no block can be repeated: {trial.failure}; widen the model instead")
 
     def tried(self, trial: Trial) -> float:
         """The difference if the step passes, and infinity if not."""

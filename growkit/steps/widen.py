@@ -102,12 +102,16 @@ class Widen(Step):
         overall, roots = trial.failure, list(planner.amounts)
         if not passes([]):
             raise VerificationError(
-                f"the model gives another result on each call, even in eval mode: {trial.failure}"
+                f"the model gives another result on each call, even in eval mode: {trial.failure}; "
+                "switch off its randomness or the state that it keeps"
             )
         faults = find_faults(roots, passes)
         names = [group.name for group in planner.groups if planner.sizes.roots_of(group.dim).keys() & faults]
         if trial.request.strict:
-            raise VerificationError(f"growing {some(names)} is not exact: {overall}")
+            raise VerificationError(
+                f"growing {some(names)} is not exact: {overall}; "
+                "without strict, those groups are held and the others grow"
+            )
         for root in faults:
             hold(root, Hold(Cause.VERIFICATION, f"it failed verification: {failures.get(root, overall)}"))
         trial.notes.append(f"held after failing verification: {some(names)}")

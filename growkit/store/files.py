@@ -76,7 +76,9 @@ def atomic(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
             for file in staged.rglob("*") if staged.is_dir() else [staged]:
                 _settle(file, like=Path(scratch, "permissions"))
             if not overwrite and target.is_file():
-                raise CheckpointError(f"something else has written {path} in the meantime, and it is kept")
+                raise CheckpointError(
+                    f"something else has written {path} in the meantime, and it is kept; choose another name"
+                )
             staged.replace(target)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error

@@ -77,7 +77,10 @@ def decode(
         edits, weightless = (dict(data.pop(key, {})) for key in _OPTIONAL)
         return Record(read_history(data), *own, edits, weightless)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise CheckpointError(f"the growkit metadata of {path} is damaged ({first_line(error)})") from error
+        raise CheckpointError(
+            f"the growkit metadata of {path} is damaged ({first_line(error)}); "
+            "get the file again from where it came"
+        ) from error
 
 
 def split_extras(tensors: Tensors) -> tuple[Tensors, Tensors]:

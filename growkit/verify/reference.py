@@ -128,10 +128,12 @@ class Reference:
 def _checkable(outputs: list[torch.Tensor], path: Path) -> list[torch.Tensor]:
     if any(tensor.isnan().any() for tensor in outputs):
         raise VerificationError(
-            f"before any growth {path.label} has NaN in its output, so growth can't be checked"
+            f"before any growth {path.label} has NaN in its output, so growth can't be checked; "
+            "give an example of real inputs"
         )
     if not any(tensor.numel() for tensor in outputs):
         raise VerificationError(
-            f"the output of {path.label} is empty on this example, so growth can't be checked"
+            f"the output of {path.label} is empty on this example, so growth can't be checked; "
+            "give an example on which it finds something"
         )
     return outputs

@@ -17,6 +17,7 @@ from growkit.recipes.learning.scorer import Scorer, open_scorer
 from torch import nn
 
 from growkit.errors import CheckpointError, RequestError, VerificationError, refusing
+from growkit.progress import announce
 from growkit.store.files import PathLike, atomic
 
 # For the logarithms of the scores, relative to their range: most scores are too small to differ as they are.
@@ -43,7 +44,9 @@ def export(
         )
     scorer = open_scorer(model, architecture).cpu()
     if sum(tensor.nbytes for tensor in scorer.state_dict().values()) > _MAX_BYTES:
-        raise CheckpointError("the model is larger than the 2 GB that one ONNX file can hold")
+        raise CheckpointError(
+            "the model is larger than the 2 GB that one ONNX file can hold; start from a smaller model"
+        )
     with refusing(CheckpointError, "torch can't export this model to ONNX"), _quietly():
         graph = _converted(scorer)
     with atomic(out) as file:
@@ -70,6 +73,7 @@ def _probes(count: int, side: int) -> torch.Tensor:
 
 
 def _converted(scorer: Scorer) -> Any:
+    announce("Converting to ONNX")
     with torch.no_grad():
         program = torch.onnx.export(
             scorer,
@@ -95,6 +99,7 @@ def _converted(scorer: Scorer) -> Any:
 def _checked(scorer: Scorer, file: Path) -> float:
     import onnxruntime
 
+    announce("Checking it in ONNX Runtime")
     largest = 0.0
     batches = [_probes(count, scorer.preprocessing.size) for count in (1, 5)]
     with refusing(VerificationError, "ONNX Runtime can't run the exported model, so it is not written"):

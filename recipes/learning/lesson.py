@@ -75,7 +75,7 @@ def conclude(classifier: Classifier) -> Scored:
     # A class whose other images were unreadable has nothing to be scored by.
     held = _keep(classifier, statistics.counts[held.labels] > 0)
     if not statistics.counts.any():
-        raise DataError("none of the images can be read")
+        raise DataError("none of the images can be read; convert them to JPEG or PNG")
     with refusing(DivergedError, "the statistics give no classifier"):
         logits = solve(statistics)(held.features)
         head = solve(statistics.plus(held.features, held.labels))

@@ -14,7 +14,7 @@ def check_output(out: Path, suffix: str, source: object, force: bool) -> None:
         raise CheckpointError(f"end the output's name in {suffix}, not {out.name!r}")
     try:
         if out.is_dir():
-            raise CheckpointError(f"{out} is a folder")
+            raise CheckpointError(f"{out} is a folder; name a file")
         if out.exists() and isinstance(source, str | os.PathLike) and os.path.exists(source):
             inside = Path(source).is_dir() and out.parent.samefile(source)
             if inside or out.samefile(source):

@@ -83,7 +83,9 @@ def read_cifar(config: Config) -> tuple[list[ImageSet], list[str]]:
     try:
         parts = [kind(root, train=train) for train in (True, False)]
     except (OSError, RuntimeError) as error:
-        raise DataError(f"the {name} files in {root} are incomplete or damaged") from error
+        raise DataError(
+            f"the {name} files in {root} are incomplete or damaged; download them again"
+        ) from error
     images = [torch.from_numpy(part.data).permute(0, 3, 1, 2).contiguous() for part in parts]
     splits = [
         Split(_resized(x, config.image_size), torch.tensor(p.targets))

@@ -80,7 +80,10 @@ def machine_for(config: Config) -> Iterator[Machine]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     device, world = device_named(config.device), int(os.environ.get("WORLD_SIZE", 1))
     if config.batch_size % world:
-        raise ConfigError(f"batch_size {config.batch_size} can't be shared evenly by {world} processes")
+        raise ConfigError(
+            f"batch_size {config.batch_size} can't be shared evenly by {world} processes; "
+            "make it a multiple of their number"
+        )
     if config.capture and world > 1:
         raise ConfigError("capture is for one process")
     with ExitStack() as stack:
