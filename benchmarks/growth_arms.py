@@ -4,6 +4,7 @@ Each arm yields, before every step, the model, its optimizer and the FLOPs that 
 is the share of the budget that goes to smaller models.
 """
 
+import math
 from functools import partial
 from itertools import pairwise, repeat
 
@@ -19,8 +20,8 @@ def _steps(task, model, optimizer, budget):
     return repeat((model, optimizer, cost), round(budget / cost))
 
 
-def scratch(task, budget, early=None):
-    model = task.build(task.width, task.depth)
+def scratch(task, budget, early=None, share=1):
+    model = task.build(task.width, math.ceil(share * task.depth))
     yield from _steps(task, model, task.optimizer(model), budget)
 
 
@@ -85,6 +86,8 @@ def schedule(task, budget, early):
 
 ARMS = {
     "scratch": scratch,
+    # It ends with another model, and shows whether the budget needs the full one at all.
+    "half": partial(scratch, share=0.5),
     "schedule": schedule,
     "expand": partial(_grown_once, True, _expand),
     "deepen": partial(_grown_once, False, _deepen),

@@ -2,7 +2,7 @@
 
     python benchmarks/growth_saving.py DATA --task text --size cpu
 
-DATA has gutenberg/ and cifar10/. Each arm tries as many settings on seed 0, and the validation loss picks
+DATA has gutenberg/ and cifar10/. Each arm tries its settings on seed 0, and the validation loss picks
 one. The saving is the budget at which training from scratch has the arm's test loss, over the arm's budget.
 Finished runs are kept in results/growth.jsonl, and not repeated.
 """
@@ -11,7 +11,6 @@ import argparse
 import json
 import time
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -27,11 +26,13 @@ WARM_UP, DECAY = 100, 0.3
 POINTS = 20
 
 
-def trials(task, arm):
-    if arm == "scratch":
-        return [{"rate": rate} for rate in (*task.rates, min(task.rates) / 2, 2 * max(task.rates))]
-    shares = (0.35, 0.2) if arm == "schedule" else (0.15, 0.3)
-    return [{"rate": rate, "early": early} for early, rate in product(shares, task.rates)]
+def trials(task, arm, count):
+    """Training from scratch always tries every rate."""
+    if arm in ("scratch", "half"):
+        return [{"rate": rate} for rate in task.rates][: None if arm == "scratch" else count]
+    usual, other = (0.35, 0.2) if arm == "schedule" else (0.15, 0.3)
+    rates = [{"rate": rate, "early": usual} for rate in task.rates[:3]]
+    return [*rates, {"rate": task.rates[0], "early": other}][:count]
 
 
 def train(task, arm, budget, seed, rate, early=None):
@@ -74,7 +75,7 @@ class Runs:
         def loss(trial):
             return np.nan_to_num(self.get(arm=arm, budget=1, seed=0, **trial)["validation"], nan=np.inf)
 
-        return min(trials(self.task, arm)[:count], key=loss)
+        return min(trials(self.task, arm, count), key=loss)
 
 
 def saving(loss, scratch):

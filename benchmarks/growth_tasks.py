@@ -55,7 +55,7 @@ class Text(Task):
     """A byte-level Llama. A twentieth of the books' passages is for validation, and another for the test."""
 
     length: int = 64
-    least_depth, rates, largest_gradient = 1, (0.003, 0.0015), 1.0
+    least_depth, rates, largest_gradient = 1, (0.003, 0.006, 0.0015, 0.00075), 1.0
 
     def build(self, width, depth):
         sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": depth}
@@ -92,7 +92,7 @@ class Text(Task):
 class Images(Task):
     """A ResNet of three stages on CIFAR-10, with flips and shifts. A tenth of the training set validates."""
 
-    least_depth, rates, largest_gradient = 2, (0.1, 0.2), 5.0
+    least_depth, rates, largest_gradient = 2, (0.1, 0.2, 0.4), 5.0
 
     def build(self, width, depth):
         layers = [nn.Conv2d(3, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]

@@ -33,7 +33,7 @@ def test_every_arm_of_the_growth_benchmark_spends_the_same_flops(task, data, cap
     for _ in range(2):
         growth_saving.main([*map(str, options), "--longer", "2"])
     runs = [json.loads(line) for line in file.read_text().splitlines()]
-    assert len(runs) == len(growth_arms.ARMS) + 1
+    assert len(runs) == len(growth_arms.ARMS) + len(SIZES["toy"][task].rates)
     for run in runs:
         assert run["flops"] / run["key"]["budget"] == pytest.approx(runs[0]["flops"], rel=0.1)
     assert "| hypercloning | 1 |" in capsys.readouterr().out

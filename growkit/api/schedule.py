@@ -1,4 +1,4 @@
-"""`GrowthSchedule`: train a model's first blocks, and let the others join as copies of them."""
+"""`GrowthSchedule`: train some of a model's blocks, and let the others join as copies of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -25,14 +25,14 @@ from growkit.verify.precision import promote
 from growkit.verify.skipping import prove_skipping, skippable
 
 # A copy's branches open over this many steps, or a tenth of a shorter run.
-_OPENING_STEPS = 100
+_OPENING_STEPS = 30
 
 
 class GrowthSchedule:
-    """Train a new model for less: its later blocks start as the identity, are skipped, and join in stages.
+    """Train a new model for less: most of its blocks start as the identity, are skipped, and join in stages.
 
     The model keeps all its parameters throughout, so any checkpoint of it is one of the final architecture.
-    Step 0 overwrites weights of the later blocks: this is for training from scratch.
+    Step 0 overwrites weights of those blocks: this is for training from scratch.
 
     Args:
         model: The final model, or the DistributedDataParallel around it.
@@ -128,7 +128,8 @@ class GrowthSchedule:
                 self._check_resumed(step, waiting + joining)
             for each in models:
                 self._join(each, joining)
-            admit(optimizer, [p for entry in joining for p in entry.block.module.parameters()])
+            for entry in sorted(joining, key=lambda entry: entry.time):
+                admit(optimizer, entry.sources())
             self._skip(waiting, model)
         self._open(due)
         self._done = step

@@ -1,7 +1,7 @@
 """Carry optimizers through growth. Each stays the same object, so an attached scheduler goes on working."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from itertools import compress, takewhile
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from growkit.apply.averages import grow_average
-from growkit.apply.optimizer_state import Carrier, Role, State, has_tensors, role_of
+from growkit.apply.optimizer_state import Carrier, Role, State, has_tensors, inherited, role_of
 from growkit.errors import RequestError
 from growkit.integrations import optimizers
 from growkit.plan.resizing import Resizing
@@ -159,9 +159,14 @@ def check_optimizer(given: Any, parameters: Parameters, step: Resizing) -> None:
 
 
 def carry_optimizer(
-    given: Any, old: Parameters, new: Parameters, step: Resizing, model: nn.Module | None = None
+    given: Any,
+    old: Parameters,
+    new: Parameters,
+    step: Resizing,
+    model: nn.Module | None = None,
+    source_of: Callable[[str], str] = str,
 ) -> None:
-    """`model` is the grown one, and is needed if the step has added layers."""
+    """For added layers: `model` is the grown one, and `source_of` names what a parameter is a copy of."""
     everyone, tables = _with_inner(given), list(_tables(given))
     for table in tables:
         table.carry(old, new, step)
@@ -170,14 +175,12 @@ def carry_optimizer(
         group["params"][:] = [successors.get(parameter, parameter) for parameter in group["params"]]
     names = {new[name]: name for name in old}
     homes = [(o, g, p, names[p]) for o in everyone for g in o.param_groups for p in g["params"] if p in names]
-    adopted = [(_adopt(homes, name, new[name], model), new[name]) for name in new if name not in old]
-    for group in {id(home[1]): home[1] for home, _ in adopted if home}.values():
+    adopted = [_adopt(homes, name, new[name], model) for name in new if name not in old]
+    for group in {id(home[1]): home[1] for home in adopted if home}.values():
         _put_in_order(group, new, old)
     for table in tables:
         table.write()
-    for home, parameter in adopted:
-        if home and (state := optimizers.first_state(*home, parameter)):
-            home[0].state[parameter] = state
+    admit(given, {new[name]: new[source_of(name)] for name in new if name not in old})
     for optimizer in everyone:
         optimizers.refresh(optimizer)
 
@@ -252,11 +255,11 @@ def keep_only(given: Any, parameters: Parameters, trained: Parameters, model: nn
         table.write()
 
 
-def admit(given: Any, parameters: list[nn.Parameter]) -> None:
-    """For parameters that the optimizer has had all along, and that are about to get their first gradient."""
-    late = set(parameters)
+def admit(given: Any, sources: Mapping[nn.Parameter, nn.Parameter | None]) -> None:
+    """For parameters that are about to get their first gradient, each with the one that it is a copy of."""
     for optimizer in () if given is None else _with_inner(given):
-        for group in optimizer.param_groups:
-            for parameter in (p for p in group["params"] if p in late and not optimizer.state.get(p)):
-                if state := optimizers.first_state(optimizer, group, parameter):
+        for group in optimizer.param_groups if hasattr(optimizer, "state") else ():
+            for parameter in (p for p in group["params"] if p in sources):
+                theirs, own = (optimizer.state.get(p, {}) for p in (sources[parameter], parameter))
+                if state := inherited(theirs) or own or optimizers.first_state(optimizer, group, parameter):
                     optimizer.state[parameter] = state

@@ -1,6 +1,7 @@
 """What each tensor in an optimizer's state is, and so what its new entries should be."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -62,6 +63,21 @@ def role_of(key: str, states: Mapping[torch.Tensor, State]) -> Role | None:
     if any((value < 0).any() for _, value in pairs) or not any(value.any() for _, value in pairs):
         return Role.MOMENTUM
     return None if all(((value == 0) | (value == 1)).all() for _, value in pairs) else Role.SCALE
+
+
+def inherited(state: State) -> State:
+    """For a copy of a parameter: its source's scales and step count, with no momentum.
+
+    Adam would otherwise take full steps at once, on gradients that are still tiny. Empty for a state that
+    has more in it than these.
+    """
+    kept = {key: value for key, value in state.items() if not key.startswith("growkit_")}
+    if any(has_tensors(v) and _ROLES.get(key) not in (Role.MOMENTUM, Role.SCALE) for key, v in kept.items()):
+        return {}
+    return {
+        key: torch.zeros_like(v) if torch.is_tensor(v) and _ROLES.get(key) is Role.MOMENTUM else deepcopy(v)
+        for key, v in kept.items()
+    }
 
 
 @dataclass(frozen=True)

@@ -22,14 +22,14 @@ class Cause(IntEnum):
 # What a user can do about each.
 _ADVICE = {
     Cause.STRUCTURE: "there is nothing to do, since these are not channels",
-    Cause.INTERFACE: "a model's own inputs and outputs grow with inputs= and outputs= (--inputs, --outputs)",
+    Cause.INTERFACE: "add to those with inputs= or outputs=",
     Cause.BLOCK_SIZE: "heads and groups grow in number, so free whatever holds their number",
-    Cause.NO_FILL: 'some grow by whole multiples, so try ratio=2; init="random" frees more, and is not exact',
-    Cause.CHOICE: "change only= or skip= (--only, --skip)",
+    Cause.NO_FILL: 'some grow by whole multiples, so try ratio=2; init="random" may free them, inexactly',
+    Cause.CHOICE: "change only= or skip=",
     Cause.UNUSED: "give a growkit.Example that runs the layers which use them",
     Cause.CONSTANT: "compute the constant once in __init__, and keep it as an attribute",
     Cause.FIXED_SIZE: "take sizes from x.shape or an attribute, not from a literal; "
-    "if a config fixes them, pass native=False (--no-native)",
+    "if a config fixes them, pass native=False or --no-native",
     Cause.NO_RULE: "describe the operation with growkit.register_rule",
     Cause.VERIFICATION: "please report this model; the other groups grow exactly",
 }

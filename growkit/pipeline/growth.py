@@ -94,7 +94,9 @@ def commit(model: Model, growth: Growth) -> Model:
     if request.optimizer is not None:
         core = unwrap(grown)
         parameters = {step.renamed(name): parameter for name, parameter in parameters.items()}
-        carry_optimizer(request.optimizer, parameters, dict(core.named_parameters()), step, core)
+        carry_optimizer(
+            request.optimizer, parameters, dict(core.named_parameters()), step, core, step.source_of
+        )
     # A transformers model that was widened by its config has been built from it already.
     if not (has_config(core) and request.native and not step.added(unwrap(grown))):
         warn_of_stock_saving(unwrap(grown), stacklevel=4)

@@ -1,11 +1,13 @@
 """When each block of a model joins the training, and which block it starts as a copy of."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple
+
+from torch import nn
 
 from growkit.errors import RequestError
 from growkit.plan.blocks import Block
@@ -20,6 +22,11 @@ class Entry(NamedTuple):
     time: float
     # None if no block like it has trained by then.
     source: Block | None
+
+    def sources(self) -> dict[nn.Parameter, nn.Parameter | None]:
+        """Each of the block's parameters, with the one that it starts as a copy of."""
+        theirs = dict(self.source.module.named_parameters()) if self.source else {}
+        return {own: theirs.get(name) for name, own in self.block.module.named_parameters()}
 
 
 def check_stages(stages: Mapping[float, float]) -> None:
@@ -39,20 +46,21 @@ def check_stages(stages: Mapping[float, float]) -> None:
 def entries_for(
     blocks: Sequence[Block], lengths: Mapping[str, int], stages: Mapping[float, float]
 ) -> list[Entry]:
-    """A list's last `blocks` join late, and repeat those before them in turn. `lengths` counts all."""
+    """The blocks that train are spread evenly over their list. `lengths` also counts those that always do."""
     lists, entries = defaultdict(list), []
     for block in blocks:
         lists[block.parent].append(block)
-    for parent, own in lists.items():
-        others = lengths[parent] - len(own)
-        counts = {
-            time: max(math.ceil(round(share * lengths[parent], 6)) - others, 0)
-            for time, share in stages.items()
-        }
-        for (_, before), (time, after) in pairwise(counts.items()):
-            copies: Counter[object] = Counter()
-            for block in own[before:after]:
-                alike = [other for other in own[:before] if other.form == block.form]
-                entries.append(Entry(block, time, alike[copies[block.form] % len(alike)] if alike else None))
-                copies[block.form] += 1
+    for parent, training in lists.items():
+        others = lengths[parent] - len(training)
+        for (_, share), (time, _) in reversed(list(pairwise(stages.items()))):
+            count = max(math.ceil(round(share * lengths[parent], 6)) - others, 0)
+            earlier = [training[(index + 1) * len(training) // count - 1] for index in range(count)]
+            entries += [Entry(b, time, _nearest(b, earlier)) for b in training if b not in earlier]
+            training[:] = earlier
     return entries
+
+
+def _nearest(block: Block, trained: Sequence[Block]) -> Block | None:
+    """The next like block, or else the last. A copy learns better in front of its source than behind it."""
+    alike = [other for other in trained if other.form == block.form]
+    return next(iter([other for other in alike if other.position > block.position] + alike[::-1]), None)

@@ -84,6 +84,10 @@ class Step(Resizing, ABC):
         """The name that a tensor has after the step."""
         return name
 
+    def source_of(self, name: str) -> str:
+        """The parameter that a new one is a copy of, or else itself. Both names are from after the step."""
+        return name
+
     def overwritten(self) -> list[str]:
         """Tensors that get new values and keep their shape."""
         return []

@@ -225,6 +225,13 @@ class Blocks(Step):
                     return f"{join(insertion.path, new)}.{name.removeprefix(prefix)}"
         return name
 
+    def source_of(self, name: str) -> str:
+        for insertion in self.insertions:
+            for new, old, is_new in insertion.placed() if name.startswith(insertion.path) else ():
+                if is_new and name.startswith(prefix := f"{join(insertion.path, new)}."):
+                    return self.renamed(f"{join(insertion.path, old)}.{name.removeprefix(prefix)}")
+        return name
+
     def overwritten(self) -> list[str]:
         return list(self.constants)
 

@@ -35,7 +35,7 @@ def prove_skipping(
     model: nn.Module, examples: Examples, blocks: Sequence[Block], forms: Mapping[str, Form]
 ) -> None:
     """A block may do more than return a result, such as leave keys for a later one."""
-    with restoring(model), refusing(VerificationError, "the model does not run without its later blocks"):
+    with restoring(model), refusing(VerificationError, "the model does not run without its waiting blocks"):
         _silence(model, blocks)
         expected = [example.run(model) for example in examples]
         for path in (path for block in blocks for path in block.parts):
@@ -44,6 +44,6 @@ def prove_skipping(
         found = max(map(difference, expected, (example.run(model) for example in examples)))
     if not found <= TOLERANCES[torch.float32]:
         raise VerificationError(
-            f"skipping the later blocks changes the output by {found:.1e} of its scale; keep those that "
+            f"skipping the waiting blocks changes the output by {found:.1e} of its scale; keep those that "
             "other code depends on with skip="
         )

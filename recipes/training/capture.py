@@ -1,12 +1,19 @@
 """Replay a training step as a CUDA graph, which costs one launch instead of hundreds."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
 TrainingStep = Callable[[torch.Tensor, torch.Tensor], None]
 # These steps run eagerly first: they make the optimizer's state, and let cuDNN choose its kernels.
 _EAGER_STEPS = 3
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for warm-up and capture alike: cuBLAS sets up a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device)
 
 
 class CapturedStep:
@@ -33,14 +40,14 @@ class CapturedStep:
         else:
             if self.graph is None:
                 self.graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(self.graph):
+                with torch.cuda.graph(self.graph, stream=_side_stream(self.device)):
                     self.step(*self.buffers)
             self.graph.replay()
             self.after_replay()
 
     def _step_aside(self) -> None:
         """torch asks that the steps before a capture run on a side stream."""
-        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        main, side = torch.cuda.current_stream(), _side_stream(self.device)
         side.wait_stream(main)
         with torch.cuda.stream(side):
             self.step(*self.buffers)

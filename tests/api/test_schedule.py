@@ -60,17 +60,34 @@ def test_growth_keeps_the_function_of_the_model_and_its_average():
     schedule.begin_step(10, optimizer)
     for each, expected in zip((model, average.module), before, strict=True):
         assert torch.equal(each(IDS).logits, expected)
-        for new, source in ((2, 0), (3, 1)):
+        for new, source in ((0, 1), (2, 3)):
             assert torch.equal(*(each.model.layers[i].mlp.up_proj.weight for i in (new, source)))
 
 
 def test_a_copy_opens_until_it_equals_its_source():
     model, _, schedule = start()
-    first, second = (layer.mlp.down_proj.weight for layer in model.model.layers[:2])
+    second, first = (layer.mlp.down_proj.weight for layer in model.model.layers[1::2])
     schedule.begin_step(0)
     for step, share in ((5, 0), (6, 0.5), (6, 0.5), (7, 1), (8, 1)):
         schedule.begin_step(step)
         torch.testing.assert_close(second, share * first)
+
+
+def test_a_copy_has_the_scale_of_its_source_and_no_momentum():
+    model, optimizer, schedule = start()
+    loop(model, optimizer, schedule, range(5))
+    schedule.begin_step(5, optimizer)
+    new, source = (optimizer.state[layer.mlp.up_proj.weight] for layer in model.model.layers[1::2])
+    assert torch.equal(new["exp_avg_sq"], source["exp_avg_sq"]) and not new["exp_avg"].any()
+    assert new["step"] == 5 and new["step"] is not source["step"] and source["exp_avg"].any()
+
+
+def test_the_blocks_that_train_are_spread_over_the_list():
+    model = Branches(12)
+    assert str(growkit.GrowthSchedule(model, torch.randn(2, 6), 10)).splitlines() == [
+        "After 20% of the steps: blocks.1, blocks.5, blocks.9",
+        "After 55% of the steps: " + ", ".join(f"blocks.{index}" for index in range(0, 12, 2)),
+    ]
 
 
 def test_a_model_saved_midway_is_a_plain_one_that_computes_the_same(tmp_path):
@@ -113,10 +130,10 @@ def test_a_compiled_model_follows_the_schedule():
 
 
 class Branches(nn.Module):
-    def __init__(self):
+    def __init__(self, count=4):
         super().__init__()
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6)) for _ in range(4)
+            nn.Sequential(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6)) for _ in range(count)
         )
 
     def forward(self, x):
@@ -163,9 +180,9 @@ def test_a_block_that_other_code_depends_on_is_refused():
             notes = []
             for block in self.blocks:
                 x = block(x, notes)
-            return x + notes[-1]
+            return x + notes[0]
 
-    with pytest.raises(growkit.GrowkitError, match="skipping the later blocks changes"):
+    with pytest.raises(growkit.GrowkitError, match="skipping the waiting blocks changes"):
         growkit.GrowthSchedule(Net(), torch.randn(3, 6), 10)
 
 

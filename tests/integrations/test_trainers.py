@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from schedule_support import in_lightning, in_trainer
 
-LAST = "model.layers.3.mlp.down_proj.weight"
+LAST = "model.layers.2.mlp.down_proj.weight"
 
 
 def saved_weight(folder, step):

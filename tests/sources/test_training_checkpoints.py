@@ -193,5 +193,5 @@ def test_the_trainer_resumes(tmp_path):
     assert any(a.shape == (96, 96) and torch.equal(a[:, :64], state["exp_avg"]) for a in averages)
     trainer = fit(grown, 3, resume_from_checkpoint=new)
     assert trainer.optimizer.state[grown.lm_head.weight]["step"] == 3
-    assert trainer.optimizer.state[grown.model.layers[2].mlp.up_proj.weight]["step"] == 1
+    assert trainer.optimizer.state[grown.model.layers[2].mlp.up_proj.weight]["step"] == 3
     assert trainer.state.best_model_checkpoint is None

@@ -267,3 +267,18 @@ def test_copies_of_frozen_blocks_learn():
     assert [p.requires_grad for p in deep.parameters()] == [
         m.all() for m in growkit.new_entries(deep).values()
     ]
+
+
+def test_a_new_block_takes_over_the_optimizer_scale_of_its_own_source():
+    layers = (nn.TransformerEncoderLayer(8, 2, 8, 0, norm_first=True) for _ in range(2))
+    model, x = nn.Sequential(*layers), torch.randn(3, 2, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(x).square().mean().backward()
+    optimizer.step()
+    states = [
+        optimizer.state[block.linear1.weight] for block in growkit.deepen(model, x, 2, optimizer=optimizer)
+    ]
+    for source, copy in (states[:2], states[2:]):
+        assert torch.equal(copy["exp_avg_sq"], source["exp_avg_sq"])
+        assert source["exp_avg"].any() and not copy["exp_avg"].any()
+    assert not torch.equal(states[1]["exp_avg_sq"], states[3]["exp_avg_sq"])
