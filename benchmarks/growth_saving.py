@@ -94,15 +94,17 @@ def report(rows, picture):
     scratch = {budget: loss for (arm, budget), loss in means.items() if arm == "scratch"}
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.add_subplot(xlabel="FLOPs, in budgets", ylabel="validation loss")
-    print("| arm | budget | steps | seconds | test loss | saving |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    print("| arm | budget | rate | steps | seconds | test loss | saving |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
     for (arm, budget), runs in rows.items():
         seconds, loss = fmean(run["seconds"] for run in runs), means[arm, budget]
         saved = "" if arm == "scratch" else saving(loss, scratch)
-        print(f"| {arm} | {budget:g} | {runs[0]['steps']:,} | {seconds:.0f} | {loss:.3f} | {saved} |")
+        spread = f" ± {np.std([run['test'] for run in runs], ddof=1):.3f}" if len(runs) > 1 else ""
+        cells = [f"{budget:g}", runs[0]["key"]["rate"], f"{runs[0]['steps']:,}", f"{seconds:.0f}"]
+        print(f"| {arm}", *cells, f"{loss:.3f}{spread}", f"{saved} |", sep=" | ")
         curve = np.mean([run["curve"] for run in runs], 0)[1:]
         axes.plot(*curve.T, "--" if arm == "scratch" else "-", label=f"{arm}, budget {budget:g}")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, ncols=2, fontsize="small")
     if picture:
         figure.savefig(picture, dpi=100)
 
@@ -118,7 +120,7 @@ def main(arguments=None):
     parser.add_argument("--rates", type=float, nargs="+", help="to try, in place of the task's")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--compute", type=float, default=1, help="the arms' budget; they are tuned at 1")
-    parser.add_argument("--longer", type=float, nargs="+", default=[1.5, 2.25], help="more for scratch")
+    parser.add_argument("--longer", type=float, nargs="+", default=[1.5, 2], help="more for scratch")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--picture", type=Path)
     options = parser.parse_args(arguments)

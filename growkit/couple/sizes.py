@@ -7,8 +7,9 @@ free variables are the *roots*. The line is exact for sums and for ratios such a
 
 import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from growkit.couple.expressions import Expressions, Rate, Slope, Variable, add_scaled, exact
@@ -35,19 +36,25 @@ class SizeSystem:
         self.follows: dict[Variable, Slope] = {}
         self._dims: set[Dim] = set()
         self._solved_for: tuple[int, int] | None = None
-        for left, right, why in coupling.equations:
-            self._add(_Condition(operator.eq, left, right, why))
+        conditions = [_Condition(operator.eq, *equation) for equation in coupling.equations]
         for compare, left, right, module in dict.fromkeys(coupling.guards):
             why = Hold(Cause.CONSTANT, f"the code of {module or 'the top module'} depends on this width")
-            self._add(_Condition(compare, left, right, why))
+            conditions.append(_Condition(compare, left, right, why))
+        found = [self.expressions.variables(each.left, each.right) for each in conditions]
+        uses = Counter(chain(*found))
+        for condition, variables in zip(conditions, found, strict=True):
+            # An attribute that nothing else mentions, as a convolution's `groups` mostly is, stays anyway.
+            lone = variables[0] if len(variables) == 1 and uses[variables[0]] == 1 else None
+            if not isinstance(lone, Attribute) or lone.path in coupling.declared:
+                self._add(condition, variables)
         read = {v.path for _, variables in self.conditions for v in variables if isinstance(v, Attribute)}
         for path, size in coupling.declared.items():
             if path in read and self.expressions.value(size, {}) == coupling.numbers.get(path):
                 why = Hold(Cause.FIXED_SIZE, f"the model's code needs {path} to stay as it is")
                 self._add(_Condition(operator.eq, Attribute(path), size, why))
 
-    def _add(self, condition: _Condition) -> None:
-        variables = self.expressions.variables(condition.left, condition.right)
+    def _add(self, condition: _Condition, variables: list[Variable] | None = None) -> None:
+        variables = variables or self.expressions.variables(condition.left, condition.right)
         if all(isinstance(variable, Dim) and variable.hold for variable in variables):
             return
         self.conditions.append((condition, variables))

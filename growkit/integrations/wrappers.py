@@ -38,8 +38,9 @@ def check_unsharded(modules: list[tuple[str, nn.Module]]) -> None:
     """FSDP's weights may be gathered just now, and look like any others."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return
+    wrappers = fsdp.FullyShardedDataParallel, fsdp.FSDPModule
     for path, module in modules:
-        if isinstance(module, fsdp.FullyShardedDataParallel | fsdp.FSDPModule) or is_fsdp_managed(module):
+        if isinstance(module, wrappers) or is_fsdp_managed(module):
             raise RequestError(
                 f"{path or 'the model'} is sharded by FSDP, which fixes the sizes of its weights; load its "
                 "full state_dict into a plain model, use that, and shard the result"

@@ -33,9 +33,9 @@ def _checked(model: Any) -> tuple[nn.Module, list[torch.Tensor]]:
         raise RequestError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     core = unwrap(model)
     check_unsharded(modules := walk(core))
-    for name, tensor in (parameters := tensors_in(modules, parameters_of)).items():
-        if type(tensor) is nn.Parameter and tensor.is_floating_point() and not tensor.is_meta:
-            continue
+    parameters = [p for _, module in modules for p in parameters_of(module).values() if p is not None]
+    are_plain = all(type(p) is nn.Parameter and p.is_floating_point() and not p.is_meta for p in parameters)
+    for name, tensor in () if are_plain else tensors_in(modules, parameters_of).items():
         if isinstance(tensor, nn.UninitializedParameter) or tensor.is_meta:
             raise RequestError(f"{name} has no values yet; load the weights or run a lazy model once")
         if (type(tensor) not in (nn.Parameter, LazyTensor) and type(tensor.data) is not torch.Tensor) or not (
@@ -43,7 +43,7 @@ def _checked(model: Any) -> tuple[nn.Module, list[torch.Tensor]]:
         ):
             raise RequestError(f"{name} is quantised or sharded; grow the plain floating-point model")
     return core, [
-        *parameters.values(),
+        *parameters,
         *(b for _, m in modules for b in buffers_of(m).values() if b is not None),
     ]
 

@@ -33,7 +33,10 @@ def write_shards(
 
     safetensors would want a whole shard in memory. Here one tensor is written while the next is made.
     """
-    with ExitStack() as files, ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as syncer:
+    with ExitStack() as stack, ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as syncer:
+        # torch's threads wait for each other, so the writer needs a core of its own.
+        stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
+        torch.set_num_threads(max(threads - 1, 1))
         synced, shards = [], dict.fromkeys(places.values())
         for done, shard in enumerate(shards):
             announce("Writing shards", done, len(shards))
@@ -41,7 +44,7 @@ def write_shards(
             keys = sorted(
                 (key for key in places if places[key] == shard), key=lambda k: -outlines[k].itemsize
             )
-            file = files.enter_context((folder / shard).open("wb"))
+            file = stack.enter_context((folder / shard).open("wb"))
             written = writer.submit(file.write, _header({key: outlines[key] for key in keys}))
             for key in keys:
                 values = make(key).detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()

@@ -15,6 +15,8 @@ _COSTLY = frozenset(
     relu silu gelu sigmoid add mul neg pow rsqrt mean
     """.split()  # noqa: SIM905
 )
+# These treat each image of a batch by itself.
+_BY_SAMPLE = ("batch_norm", "adaptive_avg_pool2d")
 # They let a tensor's values decide a branch or a shape.
 _READS_VALUES = frozenset(
     """
@@ -51,12 +53,13 @@ class Shortcut:
         try:
             found = self._results[key]
         except KeyError:
-            found = self._results[key] = self._first(func, args, kwargs, is_large)
+            is_image = name in _BY_SAMPLE and args[0].ndim == 4 and not kwargs.get("training")
+            found = self._results[key] = self._first(func, args, kwargs, is_large or is_image)
         # Results share memory, but not on a GPU, where an index made from their sums may be fatal.
         return args[0] if found is None else found.detach() if found.is_cpu else torch.zeros_like(found)
 
-    def _first(self, func: Any, args: Any, kwargs: Any, is_large: bool) -> torch.Tensor | None:
-        if not is_large:
+    def _first(self, func: Any, args: Any, kwargs: Any, is_by_sample: bool) -> torch.Tensor | None:
+        if not is_by_sample:
             return None if (result := func(*args, **kwargs)) is args[0] else result
         # An empty batch still checks the shapes and gives the result's.
         empty = func(args[0][:0], *args[1:], **kwargs)

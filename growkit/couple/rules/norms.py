@@ -34,8 +34,9 @@ def batch_norm(call: Call) -> Value:
         for place in range(2, x.ndim):
             call.mix(Mixing.MOMENTS, Port(x, place), result)
         return result
+    why = call.because(Cause.NO_FILL, "takes statistics across it")
     for axis in (*x.axes[2:], *(x.axes[:1] if call.name == "batch_norm" else ())):
-        hold(axis, call.because(Cause.NO_FILL, "takes statistics across it"))
+        hold(axis, why)
     return _per_channel(call, call.arg(3, "weight"), call.arg(4, "bias"), mean, variance)
 
 
