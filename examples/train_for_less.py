@@ -22,7 +22,7 @@ def main(arguments=None):
     sizes = {"hidden_size": options.width, "intermediate_size": 3 * options.width, "num_hidden_layers": 4}
     config = transformers.LlamaConfig(vocab_size=256, num_attention_heads=4, **sizes)
     model = transformers.LlamaForCausalLM(config)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.006, betas=(0.9, 0.95), weight_decay=0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.003, betas=(0.9, 0.95), weight_decay=0.1)
     rates = transformers.get_wsd_schedule(optimizer, options.steps // 10, options.steps // 4, options.steps)
 
     schedule = growkit.GrowthSchedule(model, passages[:2], options.steps)
