@@ -1,6 +1,5 @@
 """When each block of a model joins the training, and which block it starts as a copy of."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -53,7 +52,7 @@ def entries_for(
     for parent, training in lists.items():
         others = lengths[parent] - len(training)
         for (_, share), (time, _) in reversed(list(pairwise(stages.items()))):
-            count = max(math.ceil(round(share * lengths[parent], 6)) - others, 0)
+            count = max(max(round(share * lengths[parent]), 1) - others, 0)
             earlier = [training[(index + 1) * len(training) // count - 1] for index in range(count)]
             entries += [Entry(b, time, _nearest(b, earlier)) for b in training if b not in earlier]
             training[:] = earlier

@@ -196,3 +196,14 @@ def test_post_norm_blocks_are_refused():
 def test_stages_that_do_not_end_in_the_whole_model_are_refused(stages):
     with pytest.raises(growkit.GrowkitError, match="stages maps"):
         growkit.GrowthSchedule(Branches(), torch.randn(2, 6), 10, stages=stages)
+
+
+@pytest.mark.parametrize(
+    ("length", "counts"), [(2, [1, 1, 2]), (3, [1, 2, 3]), (5, [1, 2, 5]), (7, [2, 4, 7])]
+)
+def test_a_share_of_the_blocks_is_rounded_to_the_nearest_count(length, counts):
+    model, x = Branches(length), torch.randn(2, 6)
+    whole, schedule = flops(model, x), growkit.GrowthSchedule(model, x, 100)
+    for step, count in zip((0, 20, 55), counts, strict=True):
+        schedule.begin_step(step)
+        assert whole - flops(model, x) == (length - count) * (whole - flops(Branches(length - 1), x))
