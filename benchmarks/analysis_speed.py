@@ -12,7 +12,7 @@ from torchvision import models
 import growkit
 
 PEERED = ("resnet50", "convnext_tiny", "efficientnet_b0", "regnet_y_400mf", "densenet121")
-ROUNDS = 7
+ROUNDS = 15
 
 
 def measure(model: Any, x: torch.Tensor, with_peer: bool) -> dict[str, float]:

@@ -183,11 +183,12 @@ class Coupling:
     numbers: dict[str, Any] = field(default_factory=dict)
     # Size attributes that follow a layer's weight though no forward pass may read them.
     declared: dict[str, Any] = field(default_factory=dict)
-    value_count: int = 0
+    # Also those that a rule made on the way to its result.
+    all_values: list[Value] = field(default_factory=list)
 
     def new_value(self, axes: Sequence[Layout], flow: Flow | None, static: bool = True) -> Value:
-        self.value_count += 1
-        value = Value(list(axes), flow, self.value_count, static)
+        value = Value(list(axes), flow, len(self.all_values) + 1, static)
+        self.all_values.append(value)
         if flow:
             for operand in flow.operands():
                 operand.users.append(value)
@@ -196,6 +197,5 @@ class Coupling:
 
     def release(self) -> None:
         """Values and their users refer to each other. Apart, they are freed with no search for cycles."""
-        for value in self.values.values():
-            for operand in value.flow.operands() if value.flow else ():
-                operand.users.clear()
+        for value in self.all_values:
+            value.users.clear()

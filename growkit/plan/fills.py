@@ -64,7 +64,7 @@ class Fills:
         self._copied: set[Dim] = set()
         self._is_zero: dict[tuple[Port, Dim], bool] = {}
         if request.is_exact:
-            with _deep_recursion(coupling.value_count):
+            with _deep_recursion(len(coupling.all_values)):
                 self._solve()
 
     def of(self, leaf: Leaf, axis: int, dim: Dim) -> Fill:

@@ -114,11 +114,11 @@ class Owner(NamedTuple):
     items: list[tuple[str, Any]]
 
 
-def owners(model: nn.Module) -> list[Owner]:
+def owners(model: nn.Module, walked: list[tuple[str, nn.Module]] | None = None) -> list[Owner]:
     """Every module and configuration object, once, under the first path that reaches it."""
     found: list[Owner] = []
     seen: set[int] = set()
-    for path, module in walk(model):
+    for path, module in walked or walk(model):
         _add_with_configs(path, module, seen, found)
     return found
 
@@ -151,6 +151,7 @@ def numbers(model: nn.Module) -> dict[str, Any]:
 def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
     """The numbers by path. With `label`, sizes and eps values become numbers that know their path."""
     numbers: dict[str, Any] = {}
+    owned = {id(owner.thing) for owner in found}
 
     def noted(path: str, number: Any) -> Any:
         numbers[path] = number
@@ -159,7 +160,7 @@ def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
     for path, owner, items in found:
         prefix, state = f"{path}." if path else "", vars(owner)
         for name, value in items:
-            if type(value) in _NEVER_NUMBERS:
+            if type(value) in _NEVER_NUMBERS or id(value) in owned:
                 continue
             if type(value) is int or _is_int(value) or (isinstance(value, float) and is_eps(name)):
                 state[name] = noted(prefix + name, value)

@@ -82,7 +82,7 @@ class _Explorer:
         for shortcut in [None] if self.needs_values else [Shortcut(), None]:
             is_own = path.source not in (Source.GIVEN, Source.TRAINING)
             with (
-                restoring(self.model) as owners,
+                restoring(self.model, self.trace.modules) as owners,
                 suppress(NeedsValues, *[Exception] * (shortcut is not None and record)),
             ):
                 mode: Any

@@ -9,6 +9,8 @@ import torch
 
 # Takes the function's class, its forward pass, and the arguments for that.
 Run = Callable[[type, Callable[..., Any], Any, Any], Any]
+# Activation checkpointing only calls the model's own code again, and an operator is traced as one call.
+_UNWATCHED = ("torch.utils.checkpoint", "torch._library.autograd")
 
 
 def subclasses(base: type) -> list[Any]:
@@ -19,7 +21,7 @@ def subclasses(base: type) -> list[Any]:
 
 
 class _Watched:
-    """Stands in for a `forward`. torch alone has hundreds, so each is wrapped only once it is looked up."""
+    """Stands in for a `forward`. torch alone has dozens, so each is wrapped only once it is looked up."""
 
     __slots__ = ("kind", "original", "run")
 
@@ -39,8 +41,7 @@ def watching_functions(run: Run) -> Iterator[None]:
     watched: list[Any] = [
         _Watched(kind, run)
         for kind in subclasses(torch.autograd.Function)[1:]
-        # Activation checkpointing only calls the model's own code again.
-        if "forward" in vars(kind) and kind.__module__ != "torch.utils.checkpoint"
+        if kind.__module__ not in _UNWATCHED and "forward" in vars(kind)
     ]
     try:
         for each in watched:

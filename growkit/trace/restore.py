@@ -88,6 +88,7 @@ def _refill(container: Any, items: list[Any]) -> None:
 def _detach(found: list[Owner], saved: dict[int, tuple[Any, list[Any]]]) -> None:
     """Give each module registries and buffers of its own, which it may then change freely."""
     clones: dict[int, torch.Tensor] = {}
+    owned = {id(owner.thing) for owner in found}
 
     def cloned(tensor: torch.Tensor) -> torch.Tensor:
         return clones[id(tensor)] if id(tensor) in clones else clones.setdefault(id(tensor), tensor.clone())
@@ -103,18 +104,18 @@ def _detach(found: list[Owner], saved: dict[int, tuple[Any, list[Any]]]) -> None
         for name, value in items:
             if type(value) is torch.Tensor and not value.requires_grad:
                 vars(module)[name] = cloned(value)
-            elif type(value) not in _SCALARS and type(value) is not tuple:
+            elif type(value) not in _SCALARS and type(value) is not tuple and id(value) not in owned:
                 _snapshot(value, saved)
 
 
 @contextmanager
-def restoring(model: nn.Module) -> Iterator[list[Owner]]:
+def restoring(model: nn.Module, walked: list[tuple[str, nn.Module]] | None = None) -> Iterator[list[Owner]]:
     """Inside, the model is in eval mode, and its tensors, attributes and children may be replaced.
 
     On the way out everything returns, with the random number generators. Parameters must not be written
-    in place; buffers may be.
+    in place; buffers may be. `walked` are the model's modules, if the caller has them.
     """
-    found = owners(model)
+    found = owners(model, walked)
     states = [(state := vars(owner.thing), state.copy()) for owner in found]
     # The states are put back by themselves.
     containers: dict[int, tuple[Any, list[Any]]] = {id(state): ((), []) for state, _ in states}

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from growkit.trace.result_shapes import result_shape
 from growkit.trace.sizes import plain
 
 _LARGE = frozenset({"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))})
@@ -54,13 +55,15 @@ class Shortcut:
             found = self._results[key]
         except KeyError:
             is_image = name in _BY_SAMPLE and args[0].ndim == 4 and not kwargs.get("training")
-            found = self._results[key] = self._first(func, args, kwargs, is_large or is_image)
+            found = self._results[key] = self._first(func, name, args, kwargs, is_large or is_image)
         # Results share memory, but not on a GPU, where an index made from their sums may be fatal.
         return args[0] if found is None else found.detach() if found.is_cpu else torch.zeros_like(found)
 
-    def _first(self, func: Any, args: Any, kwargs: Any, is_by_sample: bool) -> torch.Tensor | None:
+    def _first(self, func: Any, name: str, args: Any, kwargs: Any, is_by_sample: bool) -> torch.Tensor | None:
         if not is_by_sample:
             return None if (result := func(*args, **kwargs)) is args[0] else result
+        if shape := result_shape(name, args, kwargs):
+            return self._zeros(shape, dtype=args[0].dtype, device=args[0].device)
         # An empty batch still checks the shapes and gives the result's.
         empty = func(args[0][:0], *args[1:], **kwargs)
         return self._zeros((len(args[0]), *empty.shape[1:]), dtype=empty.dtype, device=empty.device)
