@@ -24,7 +24,8 @@ def test_a_convolution_has_its_real_shape_or_none_if_it_would_fail():
         bias = draw.choice((None, torch.zeros(8), torch.zeros(8), torch.zeros(7)))
         pairs = [(draw.randint(low, low + 2), draw.randint(low, low + 2)) for low in (1, 0, 1)]
         args = (x, torch.zeros(8, 4 // groups, *kernel), bias, *pairs, groups)
-        assert result_shape("conv2d", args, {}) == (expected := shape_or_none(torch.conv2d, *args))
+        expected = shape_or_none(torch.conv2d, *args)
+        assert result_shape("conv2d", args, {}) == expected
         valid += expected is not None
     assert 50 < valid < 250
 
