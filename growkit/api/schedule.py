@@ -68,7 +68,7 @@ class GrowthSchedule:
             examples = promote(core, Examples.of(example_inputs))
             trace = trace_model(core, examples, whole_module_types())
             found = find_blocks(trace, Request(only=only, skip=skip))
-            self._forms = skippable(core, examples, found)
+            self._forms = skippable(core, examples, trace, found)
             # A post-norm block stops being the identity once the norm before it has trained.
             plain = [b for b in found if b.identity and not b.identity.last_norm]
             blocks = [b for b in plain if self._forms.keys() >= set(b.parts)]

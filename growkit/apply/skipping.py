@@ -1,6 +1,6 @@
 """Skip, in train mode, blocks whose weights make them return their input."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,9 +21,11 @@ Form = Any
 UNKNOWN = "unknown"
 
 
-def _form_of(result: Any, arguments: dict[int | str, torch.Tensor]) -> Form:
+def _form_of(result: Any, arguments: dict[int | str, torch.Tensor], first_only: bool = False) -> Form:
     if type(result) in (tuple, list):
         parts = [_form_of(item, arguments) for item in result]
+        if first_only:
+            parts[1:] = [None if part == UNKNOWN else part for part in parts[1:]]
         return UNKNOWN if UNKNOWN in parts else type(result)(parts)
     if not isinstance(result, torch.Tensor):
         return None if result is None else UNKNOWN
@@ -33,8 +35,13 @@ def _form_of(result: Any, arguments: dict[int | str, torch.Tensor]) -> Form:
 
 
 @contextmanager
-def recording_forms(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Form]]:
-    """What each module returns in terms of its arguments, if that is the same in every call."""
+def recording_forms(
+    modules: Sequence[nn.Module], first_only: Collection[nn.Module]
+) -> Iterator[dict[nn.Module, Form]]:
+    """What each module returns in terms of its arguments, if that is the same in every call.
+
+    Of the modules in `first_only`, the model reads no result but the first.
+    """
     forms: dict[nn.Module, Form] = {}
     given: dict[nn.Module, dict[int | str, torch.Tensor]] = {}
 
@@ -43,7 +50,7 @@ def recording_forms(modules: Sequence[nn.Module]) -> Iterator[dict[nn.Module, Fo
         given[module] = {key: value.clone() for key, value in named.items() if torch.is_tensor(value)}
 
     def after(module: nn.Module, args: Any, result: Any) -> None:
-        form = _form_of(result, given.pop(module))
+        form = _form_of(result, given.pop(module), module in first_only)
         forms[module] = form if forms.get(module, form) == form else UNKNOWN
 
     with ExitStack() as hooks:

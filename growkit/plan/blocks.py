@@ -95,7 +95,7 @@ def find_blocks(trace: Trace, request: Request) -> list[Block]:
     if not found:
         raise NothingToGrowError(
             "the model has no block list: a ModuleList or Sequential of like modules that keep a shape; "
-            'widen it, or add single layers with strategy="depth"'
+            'keep its blocks in one of those, widen it, or add single layers with strategy="depth"'
         )
     residual = [block for block in found if block.identity]
     if request.is_exact and not residual:

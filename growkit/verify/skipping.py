@@ -9,6 +9,7 @@ from growkit.apply.skipping import UNKNOWN, Form, recording_forms, skip
 from growkit.errors import VerificationError, refusing
 from growkit.plan.blocks import Block
 from growkit.trace.example import Examples
+from growkit.trace.graph import Trace
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import named_tensors, swap_tensors
 from growkit.verify.difference import difference
@@ -21,10 +22,19 @@ def _silence(model: nn.Module, blocks: Sequence[Block]) -> None:
     swap_tensors(model, {name: torch.full_like(tensors[name], value) for name, value in constants})
 
 
-def skippable(model: nn.Module, examples: Examples, blocks: Sequence[Block]) -> dict[str, Form]:
+def _has_further_readers(trace: Trace, path: str) -> bool:
+    """Whether anything outside a block reads its later results. Attention weights are mostly dropped."""
+    later = (node for call in trace.calls[path] for node in call.outputs[1:])
+    return any(
+        not f"{user.meta.get('module')}.".startswith(f"{path}.") for node in later for user in node.users
+    )
+
+
+def skippable(model: nn.Module, examples: Examples, trace: Trace, blocks: Sequence[Block]) -> dict[str, Form]:
     """By path, the forms of those parts of the blocks that return their arguments once they are silenced."""
     parts = {model.get_submodule(path): path for block in blocks for path in block.parts}
-    with restoring(model), recording_forms(list(parts)) as forms:
+    first_only = {part for part, path in parts.items() if not _has_further_readers(trace, path)}
+    with restoring(model), recording_forms(list(parts), first_only) as forms:
         _silence(model, blocks)
         for example in examples:
             example.run(model)

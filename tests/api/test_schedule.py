@@ -186,6 +186,35 @@ def test_a_block_that_other_code_depends_on_is_refused():
         growkit.GrowthSchedule(Net(), torch.randn(3, 6), 10)
 
 
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_second_result_keeps_a_block_from_waiting_only_if_it_is_read(is_read):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.outer = nn.Linear(6, 9), nn.Linear(9, 6)
+
+        def forward(self, x):
+            return x + self.outer(weights := self.inner(x).softmax(-1)), weights
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(Block() for _ in range(4))
+
+        def forward(self, x):
+            kept = []
+            for block in self.blocks:
+                x, weights = block(x)
+                kept += [weights] * (is_read and block is self.blocks[0])
+            return x, kept
+
+    model, x = Net(), torch.randn(3, 6)
+    whole, schedule = flops(model, x), growkit.GrowthSchedule(model, x, 10)
+    schedule.begin_step(0)
+    assert ("blocks.0" in str(schedule)) != is_read and flops(model, x) == whole / 4
+    torch.testing.assert_close(model(x), model.eval()(x))
+
+
 def test_post_norm_blocks_are_refused():
     model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 8) for _ in range(4)))
     with pytest.raises(growkit.GrowkitError, match="can join late"):
