@@ -20,7 +20,7 @@ _INDEX = re.compile(r"_?((layer|block)_?(idx|id|index|number|num)|idx)")
 PER_BLOCK = re.compile(r".*(layer|block_type|dpr|drop_path|windows|attention_types).*")
 
 
-def _is_under(path: str, module: str) -> bool:
+def is_under(path: str, module: str) -> bool:
     return not module or f"{path}.".startswith(f"{module}.")
 
 
@@ -60,11 +60,9 @@ class BlockFacts:
         """The outermost block lists of that length in the module that has this attribute."""
         module = self._module_of(path)
         found = [
-            name for name, blocks in self.lists.items() if len(blocks) == length and _is_under(name, module)
+            name for name, blocks in self.lists.items() if len(blocks) == length and is_under(name, module)
         ]
-        return [
-            name for name in found if not any(other != name and _is_under(name, other) for other in found)
-        ]
+        return [name for name in found if not any(other != name and is_under(name, other) for other in found)]
 
     def _stated_by_configs(self) -> dict[str, list[str]]:
         """Which lists a config's field sets the length of. Building with one block less shows that."""
@@ -89,11 +87,11 @@ class BlockFacts:
                         meant = (
                             name
                             for name, blocks in self.lists.items()
-                            if _is_under(name, home) and len(blocks) == value
+                            if is_under(name, home) and len(blocks) == value
                         )
                         shorter = [name for name in meant if len(twin.get(name, ())) < value]
                         stated[path] = [
-                            n for n in shorter if not any(o != n and _is_under(n, o) for o in shorter)
+                            n for n in shorter if not any(o != n and is_under(n, o) for o in shorter)
                         ]
         return stated
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from growkit.apply.skipping import UNKNOWN, Form, recording_forms, skip
 from growkit.errors import VerificationError, refusing
+from growkit.plan.block_facts import is_under
 from growkit.plan.blocks import Block
 from growkit.trace.example import Examples
 from growkit.trace.graph import Trace
@@ -25,9 +26,7 @@ def _silence(model: nn.Module, blocks: Sequence[Block]) -> None:
 def _has_further_readers(trace: Trace, path: str) -> bool:
     """Whether anything outside a block reads its later results. Attention weights are mostly dropped."""
     later = (node for call in trace.calls[path] for node in call.outputs[1:])
-    return any(
-        not f"{user.meta.get('module')}.".startswith(f"{path}.") for node in later for user in node.users
-    )
+    return not all(is_under(user.meta.get("module", ""), path) for node in later for user in node.users)
 
 
 def skippable(model: nn.Module, examples: Examples, trace: Trace, blocks: Sequence[Block]) -> dict[str, Form]:
