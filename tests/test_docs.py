@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from growkit.cli.main import growkit as command
+from manual import run_page
 
 import growkit
 
@@ -17,28 +18,16 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def write_language_model(folder):
-    """Stands in for the folder that the guide's first command makes from a model on the hub."""
-    from sweep_transformers import tiny
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({"?": 3, "model": 4, "learn": 5}, unk_token="?"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("small")
-    tiny("LlamaForCausalLM").save_pretrained("small")
-    command(["expand", "small", "--channels", "64", "-o", folder], standalone_mode=False)
+def unreleased(page):
+    """Whether the page shows a program that tests/released does not run already."""
+    released = [file.read_text() for file in ROOT.glob(f"tests/released/*/programs/{page.stem}.py")]
+    return examples(page) and "\n".join(examples(page)) not in released
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if unreleased(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if page.name == "language-models.md":
-        write_language_model("wide")
-    namespace = {"__name__": "example"}
-    for code in examples(page):
-        exec(compile(code, str(page), "exec"), namespace)
-    assert "growkit" in namespace
+    run_page(page, "\n".join(examples(page)))
 
 
 def anchors(page):

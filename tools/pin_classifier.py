@@ -1,6 +1,4 @@
-"""Store tiny classifiers of today's format version, with their outputs, to test later releases on.
-
-    python tools/pin_classifier.py        # once for each version, in the root of a clone
+"""The tiny classifiers, with their outputs, that tools/pin_release.py stores.
 
 The networks are defined here and must never change, since the files don't hold their classes.
 """
@@ -9,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from growkit.recipes.learning.classifier import VERSION
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -17,7 +14,6 @@ from torch import nn
 import growkit
 from growkit import recipes
 
-FILES = Path(__file__).parents[1] / "tests/recipes/learning/files"
 SIZE = 12
 COLOURS = {"cherry": (200, 30, 30), "prune é": (40, 30, 190), "lime": (40, 190, 30), "lemon": (210, 200, 30)}
 
@@ -67,9 +63,8 @@ def paint(root: Path, names: list[str], seed: int) -> Path:
     return root
 
 
-def main() -> None:
-    folder = FILES / f"v{VERSION}"
-    folder.mkdir(parents=True)
+def pin_classifiers(folder: Path) -> None:
+    folder.mkdir()
     torch.manual_seed(0)
     outputs = {"pixels": torch.rand(4, 3, SIZE, SIZE)}
     with tempfile.TemporaryDirectory() as scratch:
@@ -81,7 +76,3 @@ def main() -> None:
             classifier = growkit.load(path, network())
             outputs[name] = classifier(classifier.preprocessing.normalize(outputs["pixels"])).detach()
     save_file(outputs, folder / "outputs.safetensors")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,23 +1,17 @@
-"""Store what a release of the continual-learning part writes and offers, for later releases to be tested on.
-
-    python tools/pin_continual.py        # with that release installed, in the root of a clone
+"""SparseGrow's states and the run folders that tools/pin_release.py stores.
 
 It uses public names only, so the tests run the same continuations with today's code.
 """
 
 import gzip
-import inspect
-import json
 import shutil
 import struct
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import click
 import torch
-from growkit.cli.main import growkit as command
+from pin_classifier import COLOURS, paint
 from safetensors.torch import save_file
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -25,15 +19,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import growkit
 from growkit import recipes
 
-ROOT = Path(__file__).parents[1]
-STATES_FOLDER, RUNS_FOLDER = ROOT / "tests/sparse/files/v1", ROOT / "tests/recipes/files/v1"
 _DENSITY = {"density": 0.3, "ramp_steps": 4}
 STATES: dict[str, tuple[str, dict[str, Any]]] = {
     "ramp-alpha": ("SparseGrow", {"alpha": 0.1}),
-    "learned-alpha": ("SparseGrow", {"alpha": 0.1, "reading": "learned"}),
+    "learned-alpha": ("SparseGrow", {"alpha": 0.1, "threshold_mode": "learned"}),
     "ramp-density": ("SparseGrow", _DENSITY),
-    "learned-density": ("SparseGrow", {**_DENSITY, "reading": "learned"}),
-    "routed": ("RoutedSparseGrow", {**_DENSITY, "reading": "learned", "router_rank": 1}),
+    "learned-density": ("SparseGrow", {**_DENSITY, "threshold_mode": "learned"}),
+    "routed": ("RoutedSparseGrow", {**_DENSITY, "threshold_mode": "learned", "router_rank": 1}),
     "routed-inherit": ("RoutedSparseGrow", {"alpha": 0.1, "inherit": True, "features": "network"}),
     "projected": ("ProjectedSparseGrow", {"softness": 0.5}),
 }
@@ -41,12 +33,21 @@ _RUN = {"scenario": "permuted-mnist", "tasks": 3, "width": 6, "epochs": 2, "batc
 _RUN |= {"train_size": 64, "test_size": 50, "generator_width": 2, "lr": 0.03, "device": "cpu"}
 _GROWING = {"growth": "widen", "grow_after": 1, "warmup_epochs": 1}
 _RESNET = {"model": "resnet18", "width": 1, "tasks": 2, "lr": 0.003, "image_size": 16}
+_PHOTOS = {"model": "mlp", "image_size": 4, "batch_size": 8, "train_size": None, "test_size": None}
 RUNS: dict[str, dict[str, Any]] = {
     **{name: {"method": name, **_GROWING} for name in ("ewc", "lwf", "pre-dfkd", "packnet", "sparsegrow")},
-    "adaptcl": {"method": "adaptcl", "alpha": 0.05, "reading": "learned", "optimizer": "adam", "lr": 0.003},
+    "adaptcl": {
+        "method": "adaptcl",
+        "alpha": 0.05,
+        "threshold_mode": "learned",
+        "optimizer": "adam",
+        "lr": 0.003,
+    },
     "routed": {"method": "sparsegrow-routed", "scenario": "class-mnist", "density": 0.4, "router_rank": 1},
     "projected": {"method": "sparsegrow-projected", "softness": 0.01},
     "sparsegrow-resnet": {"method": "sparsegrow", "growth": "none", **_RESNET},
+    **{name: {"method": name, "buffer_size": 8} for name in ("er", "der++")},
+    "folders": {"method": "sgd", "scenario": "folders", "tasks": 2, **_PHOTOS},
 }
 
 
@@ -94,11 +95,12 @@ def continuation(name: str, file: Path) -> tuple[Any, dict[str, torch.Tensor]]:
     return sparse, {**seen, "continued": outputs(sparse.export()), "preserved": preserved}
 
 
-def pin_states() -> None:
+def pin_states(folder: Path) -> None:
+    folder.mkdir()
     expected = {}
     for name in STATES:
         torch.manual_seed(0)
-        sparse, file = make(name), STATES_FOLDER / f"{name}.safetensors"
+        sparse, file = make(name), folder / f"{name}.safetensors"
         train(sparse, 0, 5)
         sparse.end_task([task(0)])
         train(sparse, 1, 2)
@@ -108,8 +110,8 @@ def pin_states() -> None:
         sparse, seen = continuation(name, file)
         expected |= {f"{name}/{key}": tensor for key, tensor in seen.items()}
         if name.startswith("routed"):
-            growkit.save(sparse.export(), STATES_FOLDER / f"{name}-exported.safetensors")
-    save_file(expected, STATES_FOLDER / "expected.safetensors")
+            growkit.save(sparse.export(), folder / f"{name}-exported.safetensors")
+    save_file(expected, folder / "expected.safetensors")
 
 
 def write_digits(root: Path) -> Path:
@@ -127,10 +129,21 @@ def write_digits(root: Path) -> Path:
     return root
 
 
-def pin_run(name: str, scratch: Path) -> None:
+def write_data(root: Path) -> Path:
+    """The data of every run in RUNS."""
+    paint(root / "photos", list(COLOURS), seed=0)
+    return write_digits(root)
+
+
+def data_of(name: str, root: Path) -> Path:
+    return root / "photos" if RUNS[name].get("scenario") == "folders" else root
+
+
+def pin_run(name: str, folder: Path, scratch: Path) -> None:
     """The finished run, with the checkpoint from the middle of its second task."""
-    settings = {**_RUN, **RUNS[name], "data_dir": scratch, "out": scratch / name}
-    checkpoint, folder = scratch / name / "checkpoint.safetensors", RUNS_FOLDER / name
+    settings = {**_RUN, **RUNS[name], "data_dir": data_of(name, scratch), "out": scratch / name}
+    settings = {key: value for key, value in settings.items() if value is not None}
+    checkpoint = scratch / name / "checkpoint.safetensors"
     # Each task has two epochs of two steps; PackNet retrains for one more, and a warm-up is one too.
     steps_left = 2 * (3 + (name == "packnet") + ("warmup_epochs" in settings))
 
@@ -145,56 +158,12 @@ def pin_run(name: str, scratch: Path) -> None:
     interrupted = checkpoint.read_bytes()
     recipes.run(**settings, resume=True)
     checkpoint.write_bytes(interrupted)
-    shutil.copytree(scratch / name, folder, dirs_exist_ok=True)
+    shutil.copytree(scratch / name, folder, ignore=shutil.ignore_patterns(".lock"))
     for file in folder.glob("*.json"):
         file.write_text(file.read_text().replace(str(scratch), "data"))
 
 
-def arguments(function: Any) -> list[list[str]]:
-    found = inspect.signature(function).parameters.values()
-    return [
-        [item.name, item.kind.name, "" if item.default is item.empty else repr(item.default)]
-        for item in found
-    ]
-
-
-def members(thing: Any) -> dict[str, Any]:
-    """Each public name, with the arguments of a method, or else the value if that is a plain one."""
-    found = {"__init__": arguments(type(thing))}
-    for name in set(dir(thing)) - set(dir(nn.Module())):
-        if not name.startswith("_") and not name[-1].isdigit():
-            value = getattr(thing, name)
-            plain = value if isinstance(value, int | float | str) else None
-            found[name] = arguments(value) if inspect.isroutine(value) else plain
-    return found
-
-
-def surface() -> dict[str, dict[str, Any]]:
-    found = {}
-    for kind in ("SparseGrow", "RoutedSparseGrow", "ProjectedSparseGrow"):
-        model = network()
-        found[kind] = members(getattr(growkit, kind)(model, torch.optim.SGD(model.parameters(), 0.1)))
-    found["RoutedModel"] = members(growkit.load(STATES_FOLDER / "routed-exported.safetensors", network()))
-    found["recipes"] = {name: arguments(getattr(recipes, name)) for name in recipes.__all__}
-    for name in ("run", "report", "reproduce"):
-        found[f"growkit {name}"] = {
-            flag: {"type": option.type.name, "choices": list(getattr(option.type, "choices", ()))}
-            for option in command.commands[name].get_params(click.Context(command))
-            for flag in (*option.opts, *option.secondary_opts)
-        }
-    return found
-
-
-if __name__ == "__main__":
-    STATES_FOLDER.mkdir(parents=True, exist_ok=True)
-    pin_states()
-    with tempfile.TemporaryDirectory() as temporary:
-        write_digits(Path(temporary))
-        for run_name in RUNS:
-            pin_run(run_name, Path(temporary))
-    lines = [
-        f"{json.dumps(f'{owner}.{name}')}: {json.dumps(about)}"
-        for owner, names in surface().items()
-        for name, about in sorted(names.items())
-    ]
-    (RUNS_FOLDER / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+def pin_runs(folder: Path, scratch: Path) -> None:
+    write_data(scratch)
+    for name in RUNS:
+        pin_run(name, folder / name, scratch)
