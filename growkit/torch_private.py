@@ -14,6 +14,9 @@ Convolution = nn.modules.conv._ConvNd
 RunningNorm = nn.modules.batchnorm._NormBase
 PADDING_BY_SIDE = "_reversed_padding_repeated_twice"
 without_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+# By backend and kind of operation. The public attribute of oneDNN reads one level and writes another.
+get_fp32_precision = torch._C._get_fp32_precision_getter
+set_fp32_precision = torch._C._set_fp32_precision_setter
 
 # A module's own dictionaries, which the public iterators are too slow for and can't change.
 Registry = Callable[[nn.Module], dict[Any, Any]]

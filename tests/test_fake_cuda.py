@@ -1,8 +1,11 @@
-"""On fake CUDA tensors, mixing devices raises, and so does reading a value, which would wait for a GPU."""
+"""What goes wrong only on a GPU, guarded on a CPU.
+
+On fake CUDA tensors, mixing devices raises, and so does reading a value, which would wait for the device.
+"""
 
 import pytest
 import torch
-from support import images, small_cnn
+from support import Net, images, small_cnn
 from torch import nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 
@@ -10,7 +13,9 @@ import growkit
 from growkit.apply.optimizer import carry_optimizer
 from growkit.apply.tensors import grow_tensors
 from growkit.pipeline.history import history_of
+from growkit.torch_private import get_fp32_precision, set_fp32_precision
 from growkit.trace.tensors import named_tensors, swap_tensors
+from growkit.verify.precision import full_precision
 
 
 def faked(tensor):
@@ -74,3 +79,74 @@ def test_a_sparse_step_stays_on_the_device_and_never_waits(mode, pressure):
                 pruner.threshold.grad = torch.ones_like(pruner.threshold)
             step(model, optimizer)
         assert sparse.penalty().is_cuda and sparse.steps == 3
+
+
+def _cudnn_rnn_flatten_weight(weights):
+    """As cuDNN does, move the weights into one buffer. A trace sees it as one operation."""
+    if torch.overrides.has_torch_function(weights):
+        return torch.overrides.handle_torch_function(_cudnn_rnn_flatten_weight, weights, weights)
+    buffer = torch.cat([weight.detach().flatten() for weight in weights])
+    for weight, part in zip(weights, buffer.split([weight.numel() for weight in weights]), strict=True):
+        weight.data = part.view_as(weight)
+    return buffer
+
+
+@pytest.fixture
+def like_cudnn(monkeypatch):
+    """Like cuDNN, take the sizes of a recurrent layer's weights from its attributes."""
+
+    def flatten_parameters(layer):
+        gates = {"LSTM": 4, "GRU": 3}.get(layer.mode, 1)
+        assert layer._flat_weights[0].shape == (gates * layer.hidden_size, layer.input_size)
+        if not layer._flat_weights[0].is_meta:
+            _cudnn_rnn_flatten_weight(layer._flat_weights)
+
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", flatten_parameters)
+    monkeypatch.setattr(_cudnn_rnn_flatten_weight, "__module__", "torch")
+
+
+@pytest.mark.parametrize("options", [{}, {"inplace": True}, {"only": "embed"}], ids=str)
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_are_flattened_by_their_new_sizes_and_end_in_one_buffer(
+    kind, options, like_cudnn, tmp_path
+):
+    def forward(model, x):
+        model.rnn.flatten_parameters()
+        return model.head(model.rnn(model.embed(x))[0])
+
+    def make():
+        return Net(forward, embed=nn.Linear(3, 4), rnn=kind(4, 5, 2), head=nn.Linear(5, 2))
+
+    model, x = make(), torch.randn(6, 2, 3)
+    expected = model(x)
+    grown = growkit.expand(model, x, 2, strict=True, **options)
+    assert (grown.rnn.input_size, grown.rnn.hidden_size) == (6, 5 if "only" in options else 7)
+    for each in (model, grown):
+        assert len({weight.untyped_storage().data_ptr() for weight in each.rnn.parameters()}) == 1
+    growkit.save(grown, tmp_path / "grown.safetensors")
+    torch.testing.assert_close(growkit.load(tmp_path / "grown.safetensors", make())(x), expected)
+
+
+@pytest.mark.parametrize(
+    "lowered", [("generic", "all"), ("cuda", "all"), ("cuda", "matmul"), ("mkldnn", "conv")]
+)
+def test_models_are_compared_without_tf32_and_later_settings_still_reach_every_operation(
+    lowered, monkeypatch
+):
+    def precisions():
+        kinds = ("conv", "rnn", "matmul")
+        return [get_fp32_precision(backend, kind) for backend in ("cuda", "mkldnn") for kind in kinds]
+
+    def after_a_later_setting():
+        with torch.backends.flags(fp32_precision="ieee"):
+            return precisions()
+
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    set_fp32_precision(*lowered, "tf32")
+    try:
+        before = precisions(), after_a_later_setting()
+        with full_precision():
+            assert set(precisions()) == {"ieee"}
+        assert (precisions(), after_a_later_setting()) == before
+    finally:
+        set_fp32_precision(*lowered, "none")

@@ -17,10 +17,11 @@ from growkit.trace.tensors import swap_tensors
 
 def resize(model: nn.Module, step: Resizing, tensors: Mapping[str, torch.Tensor]) -> None:
     """Change the unwrapped `model` itself; `tensors` are those that the step has grown."""
-    swap_tensors(model, tensors)
     drop_caches(attributes.owners(model))
     for path, (_, value) in step.attributes.items():
         attributes.write(model, path, value)
+    # Sizes go first: cuDNN lays out a recurrent layer's new weights by its `hidden_size` and `input_size`.
+    swap_tensors(model, tensors)
     recompute_weights(model)
 
 

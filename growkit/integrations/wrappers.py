@@ -35,7 +35,13 @@ def copy_in(holder: Any, model: nn.Module) -> nn.Module:
 
 
 def check_unsharded(modules: list[tuple[str, nn.Module]]) -> None:
-    """FSDP's weights may be gathered just now, and look like any others."""
+    """Refuse sharded or offloaded weights. FSDP's may be gathered just now, and look like any others."""
+    for path, module in modules:
+        if "_hf_hook" in vars(module) and any(parameter.is_meta for parameter in module.parameters()):
+            raise RequestError(
+                f"accelerate has offloaded the weights of {path or 'the model'}; load it without offloading, "
+                "or run `growkit expand` on its folder, which streams shards that don't fit in memory"
+            )
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return
     wrappers = fsdp.FullyShardedDataParallel, fsdp.FSDPModule

@@ -37,6 +37,8 @@ from growkit.trace.tensors import named_tensors, tensors_in
 _READS_ALL = frozenset({"setitem", "tolist", "numpy", "array", "dlpack"})
 # They tell of a tensor, and of nothing that growth changes.
 _FACTS = frozenset({"dim", "ndim", "dtype", "device", "is_nested", "requires_grad"})
+# It only moves a recurrent layer's weights in memory.
+_FACTS |= {"cudnn_rnn_flatten_weight"}
 # They often have nothing to do, and then return the tensor itself.
 _CASTS = frozenset({"to", "contiguous", "float", "type_as"})
 # Testing for a tensor is slow for anything that is not one.

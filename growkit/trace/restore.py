@@ -150,3 +150,7 @@ def restoring(model: nn.Module, walked: list[tuple[str, nn.Module]] | None = Non
         for kind in {type(module) for module in modules}:
             for method in _caches_of(kind)[1]:
                 method.cache_clear()
+        for module in modules:
+            if isinstance(module, nn.RNNBase):
+                # cuDNN may have moved some of its weights into one buffer with their stand-ins.
+                module.flatten_parameters()

@@ -1,12 +1,13 @@
 """The precision in which models are compared, and the difference that it excuses."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
 import torch
 from torch import nn
 
+from growkit.torch_private import get_fp32_precision, set_fp32_precision
 from growkit.trace.example import Example, Examples
 from growkit.trace.graph import Trace
 from growkit.trace.tensors import named_tensors, swap_tensors
@@ -42,14 +43,15 @@ def promote(model: nn.Module, example: Inputs, dtype: torch.dtype = torch.float3
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """CUDA convolutions default to TF32, whose error would pass for a fault."""
-    cudnn: Any = torch.backends.cudnn
-    backends: list[Any] = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
-    before = [backend.fp32_precision for backend in backends] if torch.cuda.is_initialized() else []
-    try:
-        for backend in backends if before else ():
-            backend.fp32_precision = "ieee"
+    """Turn off TF32 and the like, whose error would pass for a fault. CUDA convolutions default to it."""
+    backends = ["mkldnn", "cuda"] if torch.cuda.is_initialized() else ["mkldnn"]
+    levels = [(backend, kind) for backend in backends for kind in ("all", "conv", "rnn", "matmul")]
+    is_lowered = any(get_fp32_precision(*level) not in ("none", "ieee") for level in levels)
+    with ExitStack() as undo:
+        # A level reads as the one above it until it is set, and can't be unset. So set the top one, and then
+        # only those that don't follow.
+        for level in [("generic", "all"), *levels] if is_lowered else ():
+            if (before := get_fp32_precision(*level)) != "ieee":
+                undo.callback(set_fp32_precision, *level, before)
+                set_fp32_precision(*level, "ieee")
         yield
-    finally:
-        for backend, precision in zip(backends, before, strict=False):
-            backend.fp32_precision = precision

@@ -1,5 +1,6 @@
 """Reparametrised weights, wrappers, dtypes and memory formats."""
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
@@ -92,12 +93,10 @@ def test_half_precision_stays_and_rounding_is_reported_apart(dtype):
     assert report.difference < 1e-5 < report.stored_difference < 3e-2
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("options", [{"channels": 3}, {"strategy": "lateral"}, {"strategy": "depth"}])
-def test_a_model_on_the_gpu_stays_there(options, tmp_path):
-    model, x = small_cnn().cuda().eval(), images().cuda()
-    grown = growkit.expand(model, x, **options)
-    assert all(tensor.is_cuda for tensor in grown.state_dict().values())
-    assert output_difference(model, grown, x) < 1e-2  # TF32
-    growkit.save(grown, tmp_path / "wide.safetensors")
-    assert next(growkit.load(tmp_path / "wide.safetensors", model).parameters()).is_cuda
+def test_a_model_that_is_partly_offloaded_is_refused_as_such_and_still_runs(tmp_path):
+    model, x = mlp(3, 5, 2), torch.randn(4, 3)
+    expected = model(x)
+    accelerate.disk_offload(model[2], tmp_path, torch.device("cpu"))
+    with pytest.raises(growkit.GrowkitError, match="offloaded the weights of 2"):
+        growkit.expand(model, x, 2)
+    assert torch.equal(model(x), expected)
