@@ -5,6 +5,7 @@ from typing import Any
 
 from growkit.integrations.libraries import optional
 from growkit.integrations.transformers import has_config
+from growkit.store import run_note
 
 
 def placeholders(start: int, stop: int) -> list[str]:
@@ -12,7 +13,14 @@ def placeholders(start: int, stop: int) -> list[str]:
 
 
 def class_names(model: Any) -> list[str]:
-    """Empty if the model has no place for them."""
+    """The name of each output. Empty if the model has no place for them."""
+    if notes := run_note.attached(model):
+        names = notes[run_note.NOTE]["classes"]
+        return names + placeholders(len(names), run_note.output_count(model))
+    return _library_names(model)
+
+
+def _library_names(model: Any) -> list[str]:
     if has_config(model):
         return [name for _, name in sorted((model.config.id2label or {}).items())]
     settings, count = vars(model).get("pretrained_cfg"), getattr(model, "num_classes", 0)
@@ -27,7 +35,9 @@ def class_names(model: Any) -> list[str]:
 
 def name_classes(model: Any, old: list[str], labels: Sequence[str]) -> None:
     """`old` are the names from before a growth. New classes without `labels` get placeholders."""
-    names = class_names(model)
+    if note := run_note.attached(model, len(old)).get(run_note.NOTE):
+        run_note.attach(model, {run_note.NOTE: note | ({"classes": [*old, *labels]} if labels else {})})
+    names = _library_names(model)
     if len(names) <= len(old):
         return
     names = [*old, *(labels or placeholders(len(old), len(names)))]

@@ -91,6 +91,20 @@ def adopt_config(model: Any, settings: dict[str, Any]) -> None:
     model.pretrained_cfg = model.default_cfg = own | kept
 
 
+def without_background_class(settings: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+    """Drop the classifier's first `label_offset` rows, as timm does with weights from TensorFlow."""
+    stated = settings.get("pretrained_cfg", settings)
+    if not isinstance(stated, dict) or type(offset := stated.get("label_offset")) is not int:
+        return tensors
+    heads = stated.get("classifier")
+    heads, rows = heads if isinstance(heads, list) else [heads], settings.get("num_classes", 0)
+    # A fine-tuned model's config keeps the offset, though its head has no such rows.
+    return {
+        key: t[offset:] if key.rpartition(".")[0] in heads and t.ndim and len(t) - offset == rows else t
+        for key, t in tensors.items()
+    }
+
+
 def is_config(settings: dict[str, Any]) -> bool:
     """Older versions of timm wrote the entries of `pretrained_cfg` at the top."""
     return "architecture" in settings and ("pretrained_cfg" in settings or "first_conv" in settings)

@@ -1,6 +1,8 @@
 """Find out which model a set of weights belongs to."""
 
+import hashlib
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -8,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -36,11 +39,13 @@ def is_factory(name: str) -> bool:
 def from_factory(spec: str) -> nn.Module:
     """Call `module:factory` or `path/to/file.py:factory`. Only a user names one, never a file."""
     home, _, attribute = spec.rpartition(":")
-    folder, module = (Path(home).parent, Path(home).stem) if home.endswith(".py") else (Path(), home)
-    sys.path.insert(0, entry := os.path.abspath(folder))
+    is_file = home.endswith(".py")
+    sys.path.insert(0, entry := os.path.abspath(Path(home).parent if is_file else Path()))
     try:
         with refusing(RequestError, f"can't make a model from {spec}"):
-            factory = attrgetter(attribute)(importlib.import_module(module))
+            factory = attrgetter(attribute)(
+                _import_file(Path(home)) if is_file else importlib.import_module(home)
+            )
             model = factory if isinstance(factory, nn.Module) else factory()
     finally:
         with suppress(ValueError):
@@ -48,6 +53,23 @@ def from_factory(spec: str) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise RequestError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module")
     return model
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Import this very file: under its own name, unless another module has that."""
+    file, name = file.resolve(strict=True), file.stem
+    taken = getattr(sys.modules[name], "__file__", None) or "" if name in sys.modules else file
+    if Path(taken).resolve() != file:
+        name += "_" + hashlib.sha256(os.fsencode(file)).hexdigest()[:12]
+    if name not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(name, file)
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
 
 
 def named(name: str, tensors: Tensors) -> Architecture:

@@ -23,7 +23,7 @@ from growkit.sources.examples import example_for
 from growkit.sources.pretrained import read_pretrained
 from growkit.sources.replay import assign, best_spelling, fitted, refusing_misfits, replay
 from growkit.sources.weights import check_growable, check_numbers, read_json, read_weights, without_wrappers
-from growkit.store import metadata
+from growkit.store import metadata, run_note
 from growkit.store.files import PICKLE_SUFFIXES, PathLike, find
 from growkit.store.metadata import Tensors
 from growkit.store.writing import INDEX
@@ -115,15 +115,20 @@ def open_source(
     settings = _settings(path) if model is None and record is None else {}
     if "model_type" in settings:
         pretrained, left = read_pretrained(settings, without_wrappers(tensors), path.parent)
+        stored = read_json(file) if (file := find(path.parent, run_note.FILE)) else {}
+        run_note.attach(pretrained, stored)
         return Source(
             pretrained,
             path,
             input_shapes,
             notes + left,
+            stored_notes=run_note.attached(pretrained),
             has_folder=True,
             warnings=left,
             left_out=weights.left_out,
         )
+    if timm.is_config(settings):
+        tensors = timm.without_background_class(settings, tensors)
     if model is None and record is None and not _is_library_config(settings):
         model = fallback
     record = record or metadata.Record(History())
@@ -141,6 +146,7 @@ def open_source(
     if not record.class_name:
         tensors, guesses = keys.adapt(core, best_spelling(core, tensors))
     restore(core, record, tensors, architecture)
+    run_note.attach(core, record.notes)
     if timm.is_config(settings):
         timm.adopt_config(core, settings)
     notes = [_assumption(architecture)] if architecture and architecture.inferred else []

@@ -19,7 +19,7 @@ from growkit.sources import pretrained, rebuilding, stock
 from growkit.sources.differences import edits_to_grown_parts, same_weights
 from growkit.sources.edits import Edits
 from growkit.sources.weights import read_weights
-from growkit.store import metadata
+from growkit.store import metadata, run_note
 from growkit.store.files import PathLike, atomic, is_pickle, is_safetensors
 from growkit.store.metadata import Tensors
 from growkit.store.writing import write_file
@@ -58,6 +58,7 @@ def write(
         is_native = has_config(core) and not extras and pretrained.write_pretrained(core, staged)
         if is_native:
             write_sidecar(staged, (history_of(core) or History()).new)
+            run_note.write_beside(core, staged)
         else:
             shutil.rmtree(staged)
             staged.mkdir()
@@ -87,7 +88,7 @@ def _write_file(
     model: nn.Module, file: Path, extras: Mapping[str, torch.Tensor], notes: dict[str, Any]
 ) -> None:
     """A name is stored only if the written file rebuilds this model by it."""
-    state = _state(model)
+    state, notes = _state(model), run_note.attached(model) | notes
     dtypes = {
         name: str(buffer.dtype).removeprefix("torch.")
         for name, buffer in model.named_buffers()
