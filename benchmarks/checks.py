@@ -60,7 +60,7 @@ def output_difference(old: nn.Module, new: nn.Module, inputs: Any) -> float:
 
 def dead_channels(model: nn.Module, inputs: Any, train_modules: Sequence[str] = ()) -> list[str]:
     """Train the grown model for three steps, and list where new channels got no gradient or stayed equal."""
-    step = history_of(model).steps[-1]  # type: ignore[union-attr]
+    step = history_of(model).plans[-1].change  # type: ignore[union-attr]
     weights = {
         n: p for n, p in model.named_parameters() if n in step.tensors and p.ndim > 1 and p.requires_grad
     }

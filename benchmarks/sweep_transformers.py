@@ -75,7 +75,7 @@ def one(name: str) -> sweep.Row:
             assert output_difference(model, again, inputs.fresh(5)) < sweep.TOLERANCE, (
                 "the reloaded model differs"
             )
-        changes = history_of(grown).steps[-1].attributes.items()  # type: ignore[union-attr]
+        changes = history_of(grown).plans[-1].change.attributes.items()  # type: ignore[union-attr]
         config = {
             path[7:]: change for path, change in changes if path.startswith("config.") and "eps" not in path
         }

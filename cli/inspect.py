@@ -46,7 +46,7 @@ def inspect(
         facts = {
             "model": name,
             "parameters": parameters,
-            "growths": len(history.steps),
+            "growths": len(history.plans),
             "notes": opened.notes,
         }
         show(
@@ -61,7 +61,7 @@ def inspect(
         )
         return
     free = sum(not group.held for group in graph.groups)
-    grown = f", grown {len(history.steps)} time(s)" if history.steps else ""
+    grown = f", grown {len(history.plans)} time(s)" if history.plans else ""
     show(f"{name}: {parameters:,} parameters{grown}; {free} of {len(graph.groups)} groups can grow")
     show(*group_tables(graph.groups), *(f"Note: {note}" for note in opened.notes))
     if graph.unused:

@@ -7,8 +7,9 @@ from growkit.errors import GrowkitError
 
 if TYPE_CHECKING:
     from growkit.api.carry import carry
-    from growkit.api.deepen import deepen
-    from growkit.api.expand import expand, report
+    from growkit.api.grow import deepen, expand, grow, report
+    from growkit.steps.deepen import Deepen
+    from growkit.steps.widen import Widen
     from growkit.api.freezing import freeze_old, new_entries
     from growkit.api.schedule import GrowthSchedule
     from growkit.api.storage import load, save
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from growkit.trace.example import Example
 
 __all__ = [
+    "Deepen",
+    "Widen",
+    "grow",
     "Example",
     "GrowkitError",
     "GrowthSchedule",
@@ -40,20 +44,23 @@ __all__ = [
 
 # Imported on first use, so that `growkit --help` does not wait for torch.
 _HOMES = {
+    "Deepen": "steps.deepen",
     "Example": "trace.example",
     "GrowthSchedule": "api.schedule",
     "ProjectedSparseGrow": "sparse.projected",
     "RoutedSparseGrow": "sparse.routed",
     "SparseGrow": "sparse.sparsegrow",
+    "Widen": "steps.widen",
     "analyze": "pipeline.analysis",
     "carry": "api.carry",
-    "deepen": "api.deepen",
+    "deepen": "api.grow",
     "freeze_old": "api.freezing",
     "new_entries": "api.freezing",
-    "expand": "api.expand",
+    "expand": "api.grow",
+    "grow": "api.grow",
     "load": "api.storage",
     "register_rule": "couple.custom",
-    "report": "api.expand",
+    "report": "api.grow",
     "save": "api.storage",
 }
 

@@ -47,14 +47,14 @@ def test_the_fakes_do_catch_both_faults():
 def test_growth_stays_on_the_device_and_never_waits(options, dtype):
     model = nn.Sequential(small_cnn(), nn.LazyLinear(8), nn.LayerNorm(8), nn.Linear(8, 3))
     model(images())
-    growth = history_of(growkit.expand(model, images(), 4, **options)).steps[-1]
+    plan = history_of(growkit.expand(model, images(), 4, **options)).plans[-1]
     model.to(dtype)
     with FakeTensorMode(allow_non_fake_inputs=True):
         move(model)
         step(model, optimizer := torch.optim.AdamW(model.parameters(), foreach=False))
         old = dict(model.named_parameters())
-        growth.install(model, grow_tensors(named_tensors(model), growth))
-        carry_optimizer(optimizer, old, dict(model.named_parameters()), growth, model)
+        plan.install(model, grow_tensors(named_tensors(model), plan.change))
+        carry_optimizer(optimizer, old, dict(model.named_parameters()), plan.change, model)
     moments = [state[key] for state in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
     assert {tensor.device.type for tensor in (*named_tensors(model).values(), *moments)} == {"cuda"}
 

@@ -16,7 +16,7 @@ from torchvision import models
 from growkit.integrations.index import digest
 from growkit.pipeline.history import Architecture
 from growkit.plan.planner import first_plan
-from growkit.plan.request import Request
+from growkit.plan.widening import Widening
 from growkit.sources.architectures import build
 from growkit.sources.examples import example_for
 from growkit.trace.explore import trace_model
@@ -59,7 +59,7 @@ def plan_of(architecture: Architecture) -> str:
     """How the stored tensors would grow. A model that can't be planned is like no other."""
     model = without_weights(architecture)
     try:
-        _, step = first_plan(model, trace_model(model, example_for(model)), Request(channels=1), [])
+        _, step = first_plan(model, trace_model(model, example_for(model)), Widening(channels=1), [])
     except Exception as error:
         print(f"{architecture}: {error}", file=sys.stderr)
         return str(architecture)

@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,8 +18,8 @@ from growkit.integrations.labels import class_names
 from growkit.integrations.transformers import StockLoaderWarning, has_config
 from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.growth import commit, prepare
-from growkit.plan.request import Request
+from growkit.pipeline.growth import Growth, commit, prepare
+from growkit.trace.example import Examples
 from growkit.progress import announce
 from growkit.reporting.report import Report
 from growkit.sources import saving, sharded
@@ -30,7 +29,7 @@ from growkit.sources.naming import is_factory
 from growkit.sources.opening import Source, open_source
 from growkit.sources.stock import has_stock_folder, stock_loader
 from growkit.sources.weights import shards_of
-from growkit.steps import Growth, kind_of
+from growkit.steps import Step
 from growkit.store.files import claimed, is_pickle, is_safetensors
 from growkit.store.readers import kind_in
 from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
@@ -41,12 +40,14 @@ class Result(NamedTuple):
     path: Path
     # The Python call that loads it.
     loader: str
+    # The bytes of the grown weights.
+    size: int
 
 
 @refusing_if_out_of_memory()
 def expand_source(
     name: str,
-    request: Request,
+    steps: Sequence[Step],
     output: Path | None,
     *,
     model: str | None = None,
@@ -55,7 +56,7 @@ def expand_source(
     force: bool = False,
     dry_run: bool = False,
 ) -> Result:
-    requests = _in_order(request)
+    """Open the model that `name` stands for, grow it, and write it to `output` or beside the source."""
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
     # A Trainer's state is as large as the model, and has to be in memory.
@@ -73,9 +74,8 @@ def expand_source(
             _check_output(output, source.path, force)
         if dtype:
             source.notes += _convert(core, getattr(torch, dtype))
-        width, names = _output_width(core), class_names(core) if request.outputs else []
-        requests = [replace(each, example=source.example, inplace=True) for each in requests]
-        growth = _grow(core, requests, training)
+        width, names = _output_width(core), class_names(core)
+        growth = _grow(source, steps, training)
         growth.report.notes[:0] = source.notes
         if dry_run and is_lazy(core):
             growth.confirm(core)
@@ -98,7 +98,8 @@ def expand_source(
         growth.report.notes.append("one file has no room for a tokenizer or the folder's other files")
     own_class = ", model=<your model at its original size>" if model and is_factory(model) else ""
     loader = stock_loader(core, output) if is_native else f"growkit.load({str(output)!r}{own_class})"
-    return Result(growth.report, output, loader)
+    stored = {id(tensor): tensor for tensor in core.state_dict(keep_vars=True).values() if torch.is_tensor(tensor)}
+    return Result(growth.report, output, loader, sum(t.numel() * t.itemsize for t in stored.values()))
 
 
 def _training_state(source: Source, output: Path, trainer_file: Path | None) -> TrainingState | None:
@@ -125,40 +126,15 @@ def _name_classes(folder: Path, count: int, names: list[str]) -> list[str]:
     return [f"these don't list the {count} old classes, and are as they were: {some(left)}"] * bool(left)
 
 
-def _in_order(request: Request) -> list[Request]:
-    """New blocks come first, so that a total of parameters counts them."""
-    requests = [request]
-    if request.blocks or request.where != ("even",):
-        is_alone = request.strategy in ("widen", "blocks") and not request.has_amount
-        is_copy = request.init == "copy"
-        deeper = Request(
-            strategy="blocks",
-            init="copy" if is_copy else "preserve",
-            blocks=request.blocks,
-            where=request.where,
-            strict=request.strict,
-        )
-        wider = replace(request, init="preserve" if is_copy else request.init, continues=True)
-        requests = [replace(request, strategy="blocks")] if is_alone else [deeper, wider]
-    for each in requests:
-        kind_of(each)
-    return requests
-
-
-def _grow(model: nn.Module, requests: list[Request], training: TrainingState | None) -> Growth:
-    """The last growth, with a report of them all."""
-    reports: list[Report] = []
-    for request in requests:
-        growth = prepare(model, replace(request, optimizer=(training and training.optimizers) or None))
-        if training:
-            training.check(growth.step)
-        for earlier in reports:
-            growth.report.take_in(earlier)
-        with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
-            commit(model, growth)
-        if training:
-            training.follow(growth.step)
-        reports = [growth.report]
+def _grow(source: Source, steps: Sequence[Step], training: TrainingState | None) -> Growth:
+    model = core_of(source.model)
+    growth = prepare(model, steps, Examples.of(source.example), inplace=True)
+    if training:
+        training.check(growth.changes)
+    with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
+        commit(model, growth, (training and training.optimizers) or None)
+    if training:
+        training.follow(growth.changes)
     return growth
 
 

@@ -50,9 +50,9 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     else:
         before = open_source(old, model, shapes)
     earlier = history_of(before.model) or History()
-    if not shapes and not earlier.inputs and not earlier.steps:
+    if not shapes and not earlier.inputs and not earlier.plans:
         History(earlier.architecture, inputs=later.inputs, examples=later.examples).attach(before.model)
-    steps = later.steps[len(earlier.steps) :]
+    steps = [plan.change for plan in later.plans[len(earlier.plans) :]]
     counts = [sum(parameter.numel() for parameter in source.model.parameters()) for source in (before, after)]
     is_half = any(parameter.itemsize < 4 for parameter in after.model.parameters())
     was_narrowed = next(before.model.parameters()).dtype != next(after.model.parameters()).dtype
@@ -64,7 +64,6 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     announce("Running the old model")
     trace = trace_model(before.model, example, earlier=make_examples(later.examples, before.model))
     reference = Reference(before.model, example, trace)
-    reference.lets_outputs_widen = any(step.encode().get("request", {}).get("only") for step in steps)
     announce("Running the new model")
     with refusing(VerificationError, f"{new} does not run on the inputs of {old}"):
         found = reference.difference(after.model, steps or _added_outputs(reference, after.model))

@@ -13,7 +13,7 @@ from growkit.errors import RequestError, some
 from growkit.integrations.transformers import folder_of
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import History, history_of
-from growkit.pipeline.new_entries import mask_of, read_sidecar, slabs_of
+from growkit.pipeline.new_entries import mask_of, read_sidecar
 from growkit.sparse.statistics import keep_statistics, tracking_norms
 
 
@@ -21,7 +21,7 @@ def new_entries(model: nn.Module) -> dict[str, torch.Tensor]:
     """For each parameter, a bool tensor that is true where the model's last growth added an entry."""
     core = core_of(model)
     history = history_of(core) or History()
-    slabs = history.new or (slabs_of(history.steps[-1], core, {}) if history.steps else {})
+    slabs = history.new_slabs(core)
     if not slabs and (folder := folder_of(core)):
         slabs = read_sidecar(folder)
     if not slabs:

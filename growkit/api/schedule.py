@@ -15,7 +15,8 @@ from growkit.integrations import trainers
 from growkit.integrations.wrappers import copy_in, reduce_all_but, unwrap
 from growkit.pipeline.analysis import core_of
 from growkit.plan.blocks import find_blocks
-from growkit.plan.request import Request, whole
+from growkit.options import whole
+from growkit.steps.deepen import Deepen
 from growkit.plan.stages import STAGES, Entry, check_stages, entries_for
 from growkit.torch_private import children_of
 from growkit.trace.example import Examples
@@ -67,7 +68,8 @@ class GrowthSchedule:
         with restoring(core := self._core):
             examples = promote(core, Examples.of(example_inputs))
             trace = trace_model(core, examples, whole_module_types())
-            found = find_blocks(trace, Request(only=only, skip=skip))
+            step = Deepen(blocks=1, only=only, skip=skip)
+            found = find_blocks(trace, step.only, step.skip)
             self._forms = skippable(core, examples, trace, found)
             # A post-norm block stops being the identity once the norm before it has trained.
             plain = [b for b in found if b.identity and not b.identity.last_norm]

@@ -40,6 +40,6 @@ def load(path: PathLike, model: nn.Module | str | None = None) -> nn.Module:
         warnings.warn(text, stacklevel=2)
     if kind := kind_in(source.stored_notes):
         return READERS[kind](source.model, source.extras, source.stored_notes)
-    if (history := history_of(source.model)) and history.steps:
+    if (history := history_of(source.model)) and history.plans:
         warn_of_stock_saving(source.model)
     return source.model

@@ -3,7 +3,7 @@
 import argparse
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from growkit.sources.differences import same_weights
 from growkit.sources.pickles import unpickle
 from growkit.sources.stored_optimizer import StoredOptimizer, candidates_for, is_optimizer_state
 from growkit.sources.weights import RECORD_KEY, read_json, read_weights
-from growkit.steps import Step
+from growkit.plan.change import Change
 from growkit.store.files import atomic
 from growkit.store.metadata import Tensors
 from growkit.trace import attributes
@@ -74,7 +74,7 @@ def _copies_in(part: Any, model: nn.Module) -> Iterator[_Copy]:
 
 
 class TrainingState:
-    """Make one before the model grows. Let it `check` each step, and `follow` once that is made."""
+    """Make one before the model grows. Let it `check` the changes, and `follow` once they are made."""
 
     def __init__(self, file: Path, model: nn.Module) -> None:
         with refusing(CheckpointError, f"can't read {file} without running code"):
@@ -99,14 +99,15 @@ class TrainingState:
                 "with --model, or write the weights alone to a .safetensors file"
             )
 
-    def check(self, step: Step) -> None:
+    def check(self, changes: Sequence[Change]) -> None:
         for optimizer in self.optimizers:
-            optimizer.check(step, adds_parameters=bool(step.extended()))
+            for change in changes:
+                optimizer.check(change)
 
-    def follow(self, step: Step) -> None:
+    def follow(self, changes: Sequence[Change]) -> None:
         for copy in self.copies:
             copy.tensors = copy.tensors and carry(self.model, copy.tensors, "weights")
-        for path, (old, new) in step.attributes.items():
+        for path, (old, new) in (item for change in changes for item in change.attributes.items()):
             home, _, rest = path.partition(".")
             if rest and not isinstance(getattr(self.model, home), nn.Module):
                 for settings in self.settings:

@@ -11,7 +11,7 @@ from growkit.errors import RequestError
 from growkit.integrations.wrappers import check_unsharded, unwrap
 from growkit.limits import without_collector
 from growkit.plan.planner import Planner
-from growkit.plan.request import Request
+from growkit.plan.widening import Widening
 from growkit.reporting.channels import ChannelGraph, Group
 from growkit.torch_private import buffers_of, parameters_of
 from growkit.trace.attributes import walk
@@ -61,7 +61,7 @@ def analyze(model: nn.Module, example_inputs: Any) -> ChannelGraph:
     is_low = any(tensor.itemsize == 2 for tensor in (*tensors, *examples[0].tensors()))
     with restoring(core) if is_low else nullcontext():
         trace = trace_model(core, promote(core, examples) if is_low else examples, whole_module_types())
-        planner = Planner(core, trace, Request(channels=1))
+        planner = Planner(core, trace, Widening(channels=1))
     planner.settle(may_copy=False)
     groups = [
         Group(

@@ -1,103 +1,204 @@
-"""The two halves of a growth: prove it while the model is unchanged, then put it into effect."""
+"""The two halves of a growth: prove every step while the model stays as it is, then put them all into effect."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from growkit.apply.copying import copy_with
 from growkit.apply.optimizer import carry_optimizer, check_optimizer
-from growkit.errors import RequestError, some
-from growkit.integrations.labels import class_names, name_classes
+from growkit.errors import NothingToGrowError, RequestError, VerificationError, refusing
 from growkit.integrations.transformers import has_config, warn_of_stock_saving
 from growkit.integrations.wrappers import copy_wrapped, refresh_wrappers, unwrap
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.examples import describe_examples, make_examples
 from growkit.pipeline.history import History, describe_inputs, history_of
-from growkit.pipeline.new_entries import slabs_of
+from growkit.pipeline.new_entries import Slabs, slabs_of
 from growkit.pipeline.recognition import suggest_architecture
-from growkit.plan.request import Request
-from growkit.steps import Growth, Step, Trial, kind_of
+from growkit.plan.change import Change, renamed_by
+from growkit.progress import announce
+from growkit.reporting.merging import merged
+from growkit.reporting.report import Report
+from growkit.steps import Proof, Step, Trial
+from growkit.trace.example import Examples
 from growkit.trace.lazy import LazyTensor
 from growkit.trace.restore import restoring
-from growkit.trace.tensors import is_lazy, load_lazy
+from growkit.trace.tensors import is_lazy, load_lazy, make_lazy, named_tensors
+from growkit.verify.precision import promote
 from growkit.verify.reference import widen_example
 
 Model = TypeVar("Model", bound=nn.Module)
+# Below this size, memory matters less than the time that lazy tensors cost.
+_LAZY_BYTES = 2**28
 
 
-def prepare(model: nn.Module, request: Request) -> Growth:
-    """Trace, couple, plan, apply and verify. The model is left as it was."""
-    kind, core = kind_of(request), core_of(model)
-    request = replace(request, earlier=make_examples((history_of(core) or History()).examples, core))
-    if known := [label for label in request.labels if label in class_names(core)]:
-        raise RequestError(f"the model has the class {known[0]!r} already; give the new classes only")
+@dataclass(frozen=True)
+class Growth:
+    """Steps that have been proved one after another, and have not yet changed anything."""
+
+    steps: Sequence[Step]
+    proofs: Sequence[Proof]
+    examples: Examples
+    report: Report
+    inplace: bool
+
+    @property
+    def changes(self) -> list[Change]:
+        return [proof.plan.change for proof in self.proofs]
+
+    def confirm(self, grown: nn.Module, originals: Mapping[str, torch.Tensor] | None = None) -> None:
+        """Compare the model that the user gets with the original: a copy, say, or what a file loads as.
+
+        `originals` are tensors that it must not use.
+        """
+        announce("Verifying the result")
+        reference = self.proofs[0].reference
+        with restoring(grown), refusing(VerificationError, "the grown model does not run"):
+            if self.inplace:
+                _save_memory(grown)
+            promote(grown, self.examples)
+            guard = _SharingGuard(originals) if originals else None
+            # One case for each path: the latest, which is a probe where there is one.
+            cases = list({case.path.label: case for case in reference.cases}.values())
+            found = reference.difference(grown, self.changes, lambda _: guard, cases)
+        if any(proof.is_rounded for proof in self.proofs):
+            self.report.stored_difference = found
+        elif not found <= sum(proof.tolerance for proof in self.proofs):
+            raise VerificationError(f"the grown model's output changes by {found:.1e} of its scale")
+        elif len(self.proofs) > 1:
+            self.report.difference = max(self.report.difference, found)
+
+
+class _SharingGuard(TorchFunctionMode):
+    """Refuses a copy that uses the original's tensors, as code does that reaches them by a global name."""
+
+    def __init__(self, originals: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.names = {id(tensor): name for name, tensor in originals.items()}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for name in filter(None, map(self.names.get, map(id, args))):
+            raise RequestError(
+                f"a copy of this model would go on using the original's {name}; pass inplace=True"
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _save_memory(model: nn.Module) -> None:
+    """Make a large model lazy, so that its grown or float32 weights exist only while they are used."""
+    if sum(parameter.numel() * parameter.itemsize for parameter in model.parameters()) > _LAZY_BYTES:
+        make_lazy(model)
+
+
+def _simple_steps(steps: Sequence[Step], model: nn.Module, earlier: list[Change]) -> Iterator[Step]:
+    for step in steps:
+        for part in step.parts(model, earlier):
+            yield from [part] if part is step else _simple_steps([part], model, earlier)
+
+
+def prepare(
+    model: nn.Module,
+    steps: Sequence[Step],
+    examples: Examples,
+    *,
+    inplace: bool = False,
+    protect: Sequence[str] = (),
+    saves_memory: bool = False,
+) -> Growth:
+    """Trace, plan and verify each step on the result of those before it. The model is left as it was.
+
+    `protect` names tensors whose old values may not be rewritten. `saves_memory` makes a large model lazy.
+    """
+    core, current = core_of(model), examples
+    earlier, is_on_disk = make_examples((history_of(core) or History()).examples, core), is_lazy(core)
+    done, proofs, changes = list[Step](), list[Proof](), list[Change]()
     with restoring(core):
-        growth = kind.propose(Trial(core, request))
-    if request.labels:
-        growth.report.notes.append(_new_classes(core, growth.step, request.labels))
-    return growth
+        if saves_memory and not any(step.needs_gradients for step in steps):
+            _save_memory(core)
+        for step in _simple_steps(steps, core, changes):
+            with restoring(core):
+                protected = [renamed_by(changes, name) for name in protect]
+                proof = step.prove(Trial(core, step, current, earlier, protected, is_on_disk))
+            proof.install(core)
+            done.append(step)
+            proofs.append(proof)
+            changes.append(change := proof.plan.change)
+            current = Examples(widen_example(example, change) for example in current)
+            earlier = [widen_example(example, change) for example in earlier]
+    if not proofs:
+        raise NothingToGrowError("the model has all that was asked for already")
+    for number, proof in enumerate(proofs, 1):
+        layers = [renamed_by(changes[number:], layer) for layer in proof.report.layers]
+        proof.report.description = proof.plan.describe(layers)
+    return Growth(done, proofs, examples, merged([proof.report for proof in proofs], changes), inplace)
 
 
-def _new_classes(model: nn.Module, step: Step, labels: Sequence[str]) -> str:
-    if has_config(model) and "config.num_labels" not in step.attributes:
-        raise RequestError(
-            f"the outputs of {type(model).__name__} are not named classes; use outputs instead"
-        )
-    counts = [axis.old_size for growth in step.outputs.values() for axis in growth.axes]
-    counts += [old for path, (old, _) in step.attributes.items() if path.endswith(("labels", "classes"))]
-    if not counts:
-        return f"the new classes follow the old ones: {some(list(labels), 8)}"
-    return f"new classes: {some([f'{name} is {index}' for index, name in enumerate(labels, counts[0])], 8)}"
-
-
-def commit(model: Model, growth: Growth) -> Model:
-    """Everything that can be refused is, before anything changes.
+def commit(model: Model, growth: Growth, optimizer: Any = None) -> Model:
+    """Put a growth into effect on the model or a copy of it, and return that. Every refusal comes first.
 
     A model whose weights are on disk stays so, and is confirmed by whoever writes it.
     """
-    core, request, step, tensors = unwrap(model), growth.request, growth.step, growth.tensors
-    parameters = dict(core.named_parameters()) if request.optimizer is not None else {}
-    if request.optimizer is not None:
-        check_optimizer(request.optimizer, parameters, step)
-    history = history_of(core) or History(suggest_architecture(core))
-    names = class_names(core) if request.outputs else []
+    core, (first, *later) = unwrap(model), growth.proofs
+    parameters = renamed = dict(core.named_parameters()) if optimizer is not None else {}
+    for change in growth.changes if optimizer is not None else ():
+        renamed = {change.renamed(name): parameter for name, parameter in renamed.items()}
+        check_optimizer(optimizer, renamed, change)
+    history, is_on_disk = history_of(core) or History(suggest_architecture(core)), is_lazy(core)
     grown: Any = model
-    if not request.inplace:
-        grown, tensors = copy_wrapped(model, partial(copy_with, tensors=tensors)), {}
-    elif not is_lazy(core):
+    originals = None if growth.inplace else named_tensors(core)
+    if not growth.inplace:
+        # The copy takes the first step's tensors in place of the old ones, so that each is allocated once.
+        grown, first.tensors = copy_wrapped(model, partial(copy_with, tensors=first.tensors)), {}
+        first.install(core := unwrap(grown))
+    if not is_on_disk:
         with restoring(core):
-            step.install(core, tensors)
-            growth.confirm(core)
-        load_lazy(core, tensors)
-        tensors = {name: tensor for name, tensor in tensors.items() if not isinstance(tensor, LazyTensor)}
-    step.install(unwrap(grown), tensors)
-    if not request.inplace:
-        growth.confirm(unwrap(grown))
+            if growth.inplace:
+                _save_memory(core)
+            for proof in growth.proofs if growth.inplace else later:
+                proof.install(core)
+            growth.confirm(core, originals)
+    new: Slabs = {}
+    for proof, change in zip(growth.proofs, growth.changes, strict=True):
+        if growth.inplace or proof is not first:
+            _install_for_good(core, proof, is_on_disk)
+        new = slabs_of(change, core, new)
+        if optimizer is not None:
+            old = {change.renamed(name): parameter for name, parameter in parameters.items()}
+            parameters = dict(core.named_parameters())
+            carry_optimizer(optimizer, old, parameters, change, core, change.source_of)
     refresh_wrappers(grown)
-    if names:
-        name_classes(unwrap(grown), names, request.labels)
-    inputs = history.inputs if history.steps else describe_inputs(request.examples[0])
-    examples = describe_examples((widen_example(e, step) for e in request.examples), history.examples)
-    new = slabs_of(step, unwrap(grown), history.new if request.continues else {})
-    history = replace(
+    _with_growth(history, growth, new).attach(core)
+    for step in growth.steps:
+        step.finish()
+    # A transformers model that was widened by its config has been built from it already.
+    if not (has_config(core) and all(getattr(step, "native", False) for step in growth.steps)):
+        warn_of_stock_saving(core, stacklevel=4)
+    return grown
+
+
+def _install_for_good(model: nn.Module, proof: Proof, is_on_disk: bool) -> None:
+    """Install a proof and let go of its tensors, so that a later step can free them."""
+    if not is_on_disk:
+        load_lazy(model, proof.tensors)
+        proof.tensors = {name: t for name, t in proof.tensors.items() if not isinstance(t, LazyTensor)}
+    proof.install(model)
+    proof.tensors = {}
+
+
+def _with_growth(history: History, growth: Growth, new: Slabs) -> History:
+    examples = list(growth.examples)
+    for change in growth.changes:
+        examples = [widen_example(example, change) for example in examples]
+    return replace(
         history,
         new=new,
-        steps=(*history.steps, step),
-        inputs=inputs,
-        examples=examples,
+        plans=(*history.plans, *(proof.plan for proof in growth.proofs)),
+        last_count=len(growth.proofs),
+        inputs=history.inputs if history.plans else describe_inputs(growth.examples[0]),
+        examples=describe_examples(examples, history.examples),
         report=asdict(growth.report),
     )
-    history.attach(unwrap(grown))
-    if request.optimizer is not None:
-        core = unwrap(grown)
-        parameters = {step.renamed(name): parameter for name, parameter in parameters.items()}
-        carry_optimizer(
-            request.optimizer, parameters, dict(core.named_parameters()), step, core, step.source_of
-        )
-    # A transformers model that was widened by its config has been built from it already.
-    if not (has_config(core) and request.native and not step.added(unwrap(grown))):
-        warn_of_stock_saving(unwrap(grown), stacklevel=4)
-    return grown

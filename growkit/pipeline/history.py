@@ -15,8 +15,8 @@ from torch import nn
 
 from growkit.errors import RequestError
 from growkit.limits import MAX_INPUT_ENTRIES
-from growkit.pipeline.new_entries import Slabs
-from growkit.steps import Step, decode_step
+from growkit.pipeline.new_entries import Slabs, slabs_of
+from growkit.steps import Plan, decode_plan
 from growkit.trace.example import Example
 
 _ATTRIBUTE = "_growkit_history"
@@ -88,7 +88,7 @@ class History:
     architecture: Architecture | None = None
     # The architecture is known to rebuild this model, and not merely suggested by its class.
     confirmed: bool = False
-    steps: tuple[Step, ...] = ()
+    plans: tuple[Plan, ...] = ()
     # The inputs of the model before its first step.
     inputs: list[InputSpec] | None = None
     report: dict[str, Any] | None = None
@@ -96,14 +96,25 @@ class History:
     examples: list[Any] = field(default_factory=list)
     # The entries that the last growth added.
     new: Slabs = field(default_factory=dict)
+    # How many of the plans belong to the last growth.
+    last_count: int = 1
+
+    @property
+    def last_growth(self) -> tuple[Plan, ...]:
+        return self.plans[-self.last_count :]
+
+    def new_slabs(self, model: nn.Module) -> Slabs:
+        """The entries that the last growth added. Files of version 1 have only its plan."""
+        return self.new or (slabs_of(self.plans[-1].change, model, {}) if self.plans else {})
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "architecture": self.architecture and asdict(self.architecture),
-            "steps": [{"kind": step.kind, **step.encode()} for step in self.steps],
+            "steps": [plan.encode() for plan in self.plans],
             "inputs": self.inputs and [asdict(spec) for spec in self.inputs],
             "examples": self.examples,
             "new": self.new,
+            "last_count": self.last_count,
         }
 
     @staticmethod
@@ -111,11 +122,12 @@ class History:
         return History(
             Architecture(**data["architecture"]) if data["architecture"] else None,
             data.get("confirmed", True),
-            tuple(decode_step(step) for step in data["steps"]),
+            tuple(decode_plan(plan) for plan in data["steps"]),
             [InputSpec(**spec) for spec in data["inputs"] or ()] or None,
             data.get("report"),
             list(data.get("examples", ())),
             dict(data.get("new", ())),
+            max(1, int(data.get("last_count", 1))),
         )
 
     def attach(self, model: nn.Module) -> None:

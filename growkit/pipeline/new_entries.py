@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from growkit.errors import CheckpointError, first_line
-from growkit.steps import Step
+from growkit.plan.change import Change
+from growkit.plan.resizing import TensorGrowth
 
 # By parameter: [axis, start, stop] for each slab of new entries. A wholly new parameter has none.
 Slabs = dict[str, list[list[int]]]
@@ -17,20 +18,28 @@ SIDECAR = "growkit.json"
 _VERSION = 1
 
 
-def slabs_of(step: Step, model: nn.Module, earlier: Slabs) -> Slabs:
-    """`earlier` are those of a step that belongs to the same growth, and added whole parameters."""
-    names = {name for name, _ in model.named_parameters()}
-    slabs = {
-        name: [
-            [axis.axis, start + run.kept, start + run.kept + run.added]
-            for axis in growth.axes
-            for run, _, start in axis.placed()
-            if run.added
-        ]
-        for name, growth in step.tensors.items()
-        if name in names and growth.axes
-    }
-    return slabs | {name: [] for name in (*step.added_parameters(model), *map(step.renamed, earlier))}
+def slabs_of(change: Change, model: nn.Module, earlier: Slabs) -> Slabs:
+    """List the new entries of a model after a change. `earlier` are those of the same growth's steps so far."""
+    slabs = {change.renamed(name): own for name, own in earlier.items()}
+    for name, growth in change.tensors.items():
+        if growth.axes and slabs.get(name) != []:
+            slabs[name] = [part for slab in slabs.get(name, ()) for part in _moved(slab, growth)] + [
+                [axis.axis, start + run.kept, start + run.kept + run.added]
+                for axis in growth.axes
+                for run, _, start in axis.placed()
+                if run.added
+            ]
+    slabs |= {name: [] for name in change.added_parameters(model)}
+    return {name: slabs[name] for name, _ in model.named_parameters() if name in slabs}
+
+
+def _moved(slab: list[int], growth: TensorGrowth) -> list[list[int]]:
+    """Where a slab lies once its tensor has grown. New entries in its middle cut it into parts."""
+    number, start, stop = slab
+    if (axis := next((axis for axis in growth.axes if axis.axis == number), None)) is None:
+        return [slab]
+    parts = ((max(start, old), min(stop, old + run.kept), new - old) for run, old, new in axis.placed())
+    return [[number, first + shift, end + shift] for first, end, shift in parts if first < end]
 
 
 def mask_of(name: str, parameter: torch.Tensor, slabs: Mapping[str, Any]) -> torch.Tensor:

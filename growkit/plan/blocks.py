@@ -12,7 +12,7 @@ from growkit.couple.coupler import couple
 from growkit.couple.values import Coupling
 from growkit.errors import NothingToGrowError, RequestError, some
 from growkit.plan.identity import Identity, branch_of, identity_of
-from growkit.plan.request import Request, matching
+from growkit.plan.patterns import matching
 from growkit.torch_private import children_of
 from growkit.trace.attributes import join
 from growkit.trace.graph import Trace
@@ -89,8 +89,8 @@ def _shape_keeping(trace: Trace, coupling: Coupling) -> Iterator[tuple[int, Bloc
                 yield results[-1].order, block
 
 
-def find_blocks(trace: Trace, request: Request) -> list[Block]:
-    """Those that a new block may be a copy of, in the order in which they run."""
+def find_blocks(trace: Trace, only: Sequence[str], skip: Sequence[str], is_exact: bool = True) -> list[Block]:
+    """Find the blocks that a new block may be a copy of, in the order in which they run."""
     found = [block for _, block in sorted(_shape_keeping(trace, couple(trace)), key=lambda item: item[0])]
     if not found:
         raise NothingToGrowError(
@@ -98,7 +98,7 @@ def find_blocks(trace: Trace, request: Request) -> list[Block]:
             'keep its blocks in one of those, widen it, or add single layers with strategy="depth"'
         )
     residual = [block for block in found if block.identity]
-    if request.is_exact and not residual:
+    if is_exact and not residual:
         raise NothingToGrowError(
             f"no weights make a copy of {some([block.path for block in found], 2)} return its input and "
             "still learn: that takes a residual sum whose branch does not end in a ReLU; "
@@ -109,7 +109,7 @@ def find_blocks(trace: Trace, request: Request) -> list[Block]:
     last = {(block.parent, type(block.module), block.shape): block.form for block in blocks}
     blocks = [block for block in blocks if block.form in last.values()]
     paths = [block.path for block in found]
-    skipped, chosen = matching(request.skip, paths), matching(request.only, paths)
+    skipped, chosen = matching(skip, paths), matching(only, paths)
     if not (blocks := [b for b in blocks if b.path not in skipped and (not chosen or b.path in chosen)]):
         raise NothingToGrowError("no block is left to repeat; change only= or skip=")
     return blocks
@@ -130,9 +130,9 @@ def _at_one_level(blocks: list[Block]) -> list[Block]:
     return [block for block in blocks if block.path not in dropped]
 
 
-def choose_places(blocks: list[Block], request: Request) -> dict[Block, int]:
+def choose_places(blocks: list[Block], count: int | None, where: Sequence[str]) -> dict[Block, int]:
     """How many new blocks come after each."""
-    where, count = request.where, request.blocks or len(request.where)
+    count = count or len(where)
     if where == ("end",):
         return {blocks[-1]: count}
     if where == ("stages",):

@@ -17,7 +17,7 @@ from growkit.couple.holds import Cause, Hold, place
 from growkit.couple.layout import Dim, dims
 from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Role, Value
 from growkit.plan.demands import Demands, carriers
-from growkit.plan.request import Request
+from growkit.plan.widening import Widening
 from growkit.plan.rescale import Rescaling
 from growkit.plan.resizing import DRAWN, Fill
 from growkit.plan.standardised import copied_span, standardised_weight
@@ -49,7 +49,7 @@ def _deep_recursion(values: int) -> Iterator[None]:
 
 class Fills:
     def __init__(
-        self, coupling: Coupling, growth: Mapping[Any, int], request: Request, may_copy: bool
+        self, coupling: Coupling, growth: Mapping[Any, int], request: Widening, may_copy: bool
     ) -> None:
         self.coupling, self.growth, self.request, self.may_copy = coupling, growth, request, may_copy
         self.demands = Demands()

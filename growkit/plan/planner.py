@@ -26,7 +26,8 @@ from growkit.plan.described import described_sizes
 from growkit.plan.detection import with_new_classes
 from growkit.plan.fills import Fills
 from growkit.plan.interface import open_inputs, open_outputs
-from growkit.plan.request import Request, matching
+from growkit.plan.patterns import matching
+from growkit.plan.widening import Widening
 from growkit.plan.resizing import Resizing
 from growkit.plan.runs import interface_growth, tensor_growth
 from growkit.plan.settings import restated
@@ -43,7 +44,7 @@ class Planner:
         self,
         model: nn.Module,
         trace: Trace,
-        request: Request,
+        request: Widening,
         *,
         twins: Sequence[Twin] = (),
         whole_multiples: bool = False,
@@ -159,7 +160,7 @@ class Planner:
             f"so it can't become a multiple of {multiple}; skip it or choose another multiple"
         )
 
-    def growth_for(self, request: Request) -> dict[Any, int]:
+    def growth_for(self, request: Widening) -> dict[Any, int]:
         """How each dimension would grow for other amounts, with the holds that are known by now."""
         own, self.request = self.request, request
         try:
@@ -242,7 +243,7 @@ def _grown(values: list[Value], growth: Mapping[Any, int]) -> dict[int, Any]:
 
 @without_collector()
 def first_plan(
-    model: nn.Module, trace: Trace, request: Request, notes: list[str]
+    model: nn.Module, trace: Trace, request: Widening, notes: list[str]
 ) -> tuple[Planner, Resizing]:
     """The plan of the most conservative kind that grows anything."""
     twins = []

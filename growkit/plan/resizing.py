@@ -96,6 +96,9 @@ class TensorGrowth:
     def rescaled(self, old: Any) -> Any:
         return old if self.factor == 1 else (old + self.offset) * self.factor - self.offset
 
+    def unscaled(self, new: Any) -> Any:
+        return new if self.factor == 1 else (new + self.offset) / self.factor - self.offset
+
     def new_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         sizes = {growth.axis: growth.new_size for growth in self.axes}
         return tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
@@ -110,6 +113,8 @@ class Resizing:
     # The model's own inputs and outputs that grow, by their place among its input or output tensors.
     inputs: dict[int, TensorGrowth] = field(default_factory=dict)
     outputs: dict[int, TensorGrowth] = field(default_factory=dict)
+    # The user chose the channels, so outputs that no example asked for may widen.
+    may_widen_other_outputs: bool = False
 
     @property
     def rounds(self) -> bool:

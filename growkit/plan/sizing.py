@@ -10,7 +10,7 @@ from growkit.errors import RequestError
 from growkit.integrations.transformers import has_config
 from growkit.limits import MAX_AMOUNT
 from growkit.plan.planner import Planner, first_plan
-from growkit.plan.request import Request
+from growkit.plan.widening import Widening
 from growkit.plan.resizing import Resizing
 from growkit.trace.graph import Trace
 from growkit.trace.tensors import count_parameters
@@ -25,7 +25,7 @@ _LIKED = {
 _NEAR, _GAIN = 0.9, 0.7
 
 
-def plan_for(model: nn.Module, trace: Trace, request: Request, notes: list[str]) -> tuple[Planner, Resizing]:
+def plan_for(model: nn.Module, trace: Trace, request: Widening, notes: list[str]) -> tuple[Planner, Resizing]:
     if request.parameters is None:
         return first_plan(model, trace, request, notes)
     target, before = request.parameters, count_parameters(model)
@@ -67,7 +67,7 @@ class _Sizer:
             if not group.dim.hold and group.dim not in planner.exact_amounts
         ]
 
-    def total(self, request: Request) -> int:
+    def total(self, request: Widening) -> int:
         value, growth = Expressions(self.planner.coupling).value, self.planner.growth_for(request)
         gains = (
             prod(value(axis, growth) for axis in leaf.axes) - prod(axis.size for axis in leaf.axes)
@@ -75,7 +75,7 @@ class _Sizer:
         )
         return self.before + sum(gains)
 
-    def largest(self, multiple: int) -> tuple[int, Request]:
+    def largest(self, multiple: int) -> tuple[int, Widening]:
         """By bisection on the ratio. Widths are rounded down, so that coarse groups wait for their turn."""
         base = replace(self.planner.request, multiple_of=multiple, rounds_down=True)
         low, high = 1 + 1e-9, 2.0

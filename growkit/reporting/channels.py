@@ -14,8 +14,8 @@ class Group:
 
     name: str
     width: int
-    # The older name of `granularity`.
-    step: int
+    # The least number of channels by which the group can grow; 0 if it is held.
+    granularity: int
     # Why the group keeps its size, or None if it can grow.
     held: str | None
     # The kind of that reason: interface, structure, block_size, no_fill, unused, constant,
@@ -25,13 +25,8 @@ class Group:
     # The (parameter or buffer name, axis) pairs that the group runs through.
     members: tuple[tuple[str, int], ...]
 
-    @property
-    def granularity(self) -> int:
-        """The least number of channels by which the group can grow; 0 if it is held."""
-        return self.step
-
     def __str__(self) -> str:
-        state = f"held: {self.held}" if self.held else f"granularity {self.step}"
+        state = f"held: {self.held}" if self.held else f"granularity {self.granularity}"
         return f"{self.name}: {self.width} channels in {len(self.members)} tensor axes, {state}"
 
 
@@ -49,7 +44,7 @@ class ChannelGraph:
         """A connected component a group: its name, joined to a (tensor, axis, group) node per member."""
         graph: nx.Graph[Any] = nx.Graph()
         for group in self.groups:
-            graph.add_node(group.name, width=group.width, step=group.step, held=group.held)
+            graph.add_node(group.name, width=group.width, granularity=group.granularity, held=group.held)
             graph.add_edges_from((group.name, (*member, group.name)) for member in group.members)
         return graph
 

@@ -20,19 +20,15 @@ class GroupChange:
     before: int
     after: int
     asked: int
-    step: int
+    # The least number of channels by which the group can grow; 0 if it is held.
+    granularity: int
     held: str | None
     cause: str | None
-
-    @property
-    def granularity(self) -> int:
-        """The least number of channels by which the group can grow; 0 if it is held."""
-        return self.step
 
 
 @dataclass
 class Report:
-    """What one call of `expand` did. Print it, or read its fields."""
+    """What one growth did. Print it, or read its fields."""
 
     strategy: str
     init: str
@@ -51,20 +47,13 @@ class Report:
     paths: list[str] = field(default_factory=list)
     # Each layer that was neither grown nor held, and why.
     unchanged: dict[str, str] = field(default_factory=dict)
+    is_exact: bool = True
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> Report:
-        return Report(**{**data, "groups": [GroupChange(**group) for group in data["groups"]]})
-
-    def take_in(self, earlier: Report) -> None:
-        """Cover the growth before this one too."""
-        self.parameters_before, self.difference = (
-            earlier.parameters_before,
-            max(self.difference, earlier.difference),
-        )
-        self.description = "\n".join(filter(None, (earlier.description, self.description)))
-        self.init = earlier.init if earlier.init == "copy" else self.init
-        self.notes[:0] = earlier.notes
+        """Read a report as a model carries it. One that was pickled by release 0.2 or before has fewer names."""
+        groups = [GroupChange(*group.values()) for group in data["groups"]]
+        return Report(**{"is_exact": data["init"] not in ("random", "copy"), **data, "groups": groups})
 
     def __str__(self) -> str:
         text = io.StringIO()
@@ -87,11 +76,7 @@ class Report:
             yield Text(f"Paths: {some(self.paths, 6)}")
         share = self.parameters_after / max(self.parameters_before, 1) - 1
         yield Text(f"Parameters: {self.parameters_before:,} -> {self.parameters_after:,} ({share:+.1%})")
-        verdict = (
-            f"not exact: {self.init} init changes the function"
-            if self.init in ("random", "copy")
-            else "exact"
-        )
+        verdict = "exact" if self.is_exact else f"not exact: {self.init} init changes the function"
         yield Text(f"Output difference: {self.difference:.1e} of the output's scale ({verdict})")
         if self.stored_difference is not None:
             yield Text(f"After rounding to the stored dtype: {self.stored_difference:.1e}")

@@ -80,7 +80,7 @@ def with_classes(model: nn.Module, num_classes: int, seed: int = 0) -> nn.Module
     """A copy of a classifier that has not been grown yet, with a new head for this many classes."""
     history = history_of(model)
     architecture = history.architecture if history else None
-    if history is None or architecture is None or history.steps:
+    if history is None or architecture is None or history.plans:
         raise RequestError("only an ungrown torchvision, timm or transformers classifier can take a new head")
     options = {**architecture.options, "num_classes": num_classes}
     if architecture.library == "transformers":

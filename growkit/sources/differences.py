@@ -13,7 +13,7 @@ from growkit.errors import Attempt
 from growkit.sources import layers
 from growkit.sources.edits import Edits, is_setting, module_at
 from growkit.sources.examples import example_for
-from growkit.steps import Step
+from growkit.plan.change import Change, renamed_by
 from growkit.torch_private import buffers_of, children_of, forward_hooks_of, is_persistent, pre_hooks_of
 from growkit.trace import attributes
 from growkit.trace.attributes import join
@@ -154,15 +154,25 @@ def same_weights(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor])
     )
 
 
-def edits_to_grown_parts(model: nn.Module, steps: Sequence[Step]) -> Edits:
-    """Where the model is not as its steps left it. This needs no second model."""
+def edits_to_grown_parts(model: nn.Module, changes: Sequence[Change]) -> Edits:
+    """Find where the model is not as its growths left it. This needs no second model."""
     edits, first, tensors, numbers = (
         Edits(),
         first_names(model),
         model.state_dict(),
         attributes.numbers(model),
     )
-    sizes = {(name, a.axis): a.new_size for step in steps for name, g in step.tensors.items() for a in g.axes}
+    sizes = {
+        (renamed_by(changes[number:], name), axis.axis): axis.new_size
+        for number, change in enumerate(changes, 1)
+        for name, growth in change.tensors.items()
+        for axis in growth.axes
+    }
+    values = {
+        renamed_by(changes[number:], path): new
+        for number, change in enumerate(changes, 1)
+        for path, (_, new) in change.attributes.items()
+    }
     replaced = []
     for (name, axis), size in sizes.items():
         if name not in first:
@@ -170,12 +180,12 @@ def edits_to_grown_parts(model: nn.Module, steps: Sequence[Step]) -> Edits:
             replaced.append(name.rpartition(".")[0])
         elif name in tensors and tensors[name].shape[axis : axis + 1] != (size,):
             edits.tensors |= {twin: first[name] for twin in first if first[twin] == first[name]}
-    for path, value in {path: new for step in steps for path, (_, new) in step.attributes.items()}.items():
+    for path, value in values.items():
         if numbers.get(path, ...) != value:
             edits.outdated.append(path)
             if path in numbers and not path.endswith("num_labels"):
                 edits.settings[path] = numbers[path]
-    for path in (path for step in steps for path in step.hooked()):
+    for path in (renamed_by(changes[n:], path) for n, change in enumerate(changes, 1) for path in change.hooked):
         if (layer := module_at(model, path)) is None or not forward_hooks_of(layer):
             edits.outdated.append(path)
             replaced.append(path)

@@ -32,8 +32,8 @@ def example_for(model: nn.Module, shapes: Sequence[Sequence[int]] = ()) -> Examp
         return known
     elif history.inputs:
         candidates = [make_inputs(history.inputs)]
-        for step in history.steps:
-            candidates = [widen_example(candidates[0], step)]
+        for plan in history.plans:
+            candidates = [widen_example(candidates[0], plan.change)]
     else:
         candidates = make_examples(history.examples, model)[:1] or list(_guesses(model))
     chosen = _placed(model, candidates[0]) if len(candidates) == 1 else _first_running(model, candidates)

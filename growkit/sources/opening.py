@@ -231,29 +231,29 @@ def restore(
 ) -> None:
     """Bring a model, in place, to the stored size and weights. It may have made the first steps already."""
     own, stored = history_of(model) or History(), record.history
-    done = len(own.steps) if record.class_name else 0
-    if own.steps[:done] != stored.steps[:done]:
+    done = len(own.plans) if record.class_name else 0
+    if own.plans[:done] != stored.plans[:done]:
         raise CheckpointError(
             "the model has grown in another way than the file; build it at its original size"
         )
-    steps, size = stored.steps[done:], sum(tensor.numel() for tensor in tensors.values())
+    plans, size = stored.plans[done:], sum(tensor.numel() for tensor in tensors.values())
     is_corrected = stored.architecture and stored.architecture.inferred and built_as != stored.architecture
     architecture = built_as or own.architecture
-    if architecture is None and not own.steps:
+    if architecture is None and not own.plans:
         architecture = suggest_architecture(model) or (None if is_corrected else stored.architecture)
     with refusing_misfits("edit"):
         edits = Edits.decode(record.edits)
         apply_early(model, Edits() if done else edits, size)
     if is_corrected and not done:
         edits.settings = {}  # They are named for another class.
-        steps = replanned(model, stored, size)
+        plans = replanned(model, stored, size)
     else:
-        replay(model, steps, size, edits)
+        replay(model, plans, size, edits)
     with refusing_misfits("edit"):
         apply_late(model, edits, tensors, size)
     assign(model, fitted(model, tensors), record.buffer_dtypes)
-    if steps:
+    if plans:
         watch_optimizers()  # A state that was saved just after the growth may be loaded next.
     confirmed = built_as is not None or own.confirmed
     history = replace(stored if record.class_name else own, inputs=stored.inputs or own.inputs, report=None)
-    replace(history, architecture=architecture, confirmed=confirmed, steps=(*own.steps, *steps)).attach(model)
+    replace(history, architecture=architecture, confirmed=confirmed, plans=(*own.plans, *plans)).attach(model)

@@ -76,8 +76,8 @@ def describe(model: Any, history: History) -> Architecture | None:
         return None
     holder = nn.Module()
     holder.config = copy.deepcopy(model.config)
-    for step in reversed(history.steps):
-        step.revert_config(holder)
+    for plan in reversed(history.plans):
+        plan.revert_config(holder)
     options = {"config": without_code(json.loads(holder.config.to_json_string(use_diff=False)))}
     if model.can_generate():
         options["generation_config"] = json.loads(model.generation_config.to_json_string())

@@ -28,13 +28,14 @@ def edits_of(model: nn.Module, history: History, state: Tensors) -> Edits:
     """What the architecture and the steps don't say of the model. Raises if that is more than edits can."""
     assert history.architecture is not None
     rebuilt, size = build(history.architecture, blank=True), sum(t.numel() for t in state.values())
-    edits = Edits(outdated=differences.edits_to_grown_parts(model, history.steps).outdated)
-    hooked = [path for step in history.steps for path in step.hooked()]
+    changes = [plan.change for plan in history.plans]
+    edits = Edits(outdated=differences.edits_to_grown_parts(model, changes).outdated)
+    hooked = [path for change in changes for path in change.hooked]
     for path, layer in differences.other_layers(model, rebuilt):
         if layer is not None and any(f"{inner}.".startswith(f"{path}.") for inner in hooked):
             edits.layers[path] = layers.describe(layer)
     apply_early(rebuilt, edits, size)
-    edits.outdated += replay(rebuilt, history.steps, size, edits, is_tolerant=True)
+    edits.outdated += replay(rebuilt, history.plans, size, edits, is_tolerant=True)
     for path, layer in differences.other_layers(model, rebuilt):
         edits.layers[path] = None if layer is None else layers.describe(layer)
         if layer is not None and edits.layers[path] is None:

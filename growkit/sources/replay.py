@@ -1,4 +1,4 @@
-"""Take a model of the original size through stored steps, and give it the stored weights."""
+"""Take a model of the original size through stored plans, and give it the stored weights."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,8 @@ from growkit.errors import CheckpointError, first_line, some
 from growkit.limits import MAX_AMOUNT
 from growkit.sources.edits import Edits
 from growkit.sources.weights import spellings
-from growkit.steps import Step
+from growkit.plan.change import Change
+from growkit.steps import Plan
 from growkit.store.metadata import Tensors
 from growkit.torch_private import load_current_state
 from growkit.trace import attributes
@@ -25,7 +26,7 @@ _UNSTORED_ALLOWANCE = 10**8
 
 def replay(
     model: nn.Module,
-    steps: Sequence[Step],
+    plans: Sequence[Plan],
     stored: int,
     edits: Edits | None = None,
     is_tolerant: bool = False,
@@ -35,16 +36,16 @@ def replay(
     What doesn't fit is passed over, and returned, if the `edits` account for it or with `is_tolerant`.
     """
     passed_over: list[str] = []
-    for step in steps:
+    for plan in plans:
         with refusing_misfits("growth"):
             if edits and (is_tolerant or edits.encode()):
-                misfits = [name for name in _misfits(model, step) if is_tolerant or edits.excuses(name)]
-                step = step.without({*misfits, *(path for path in step.hooked() if path in edits.outdated)})
+                misfits = [name for name in _misfits(model, plan.change) if is_tolerant or edits.excuses(name)]
+                plan = plan.without({*misfits, *(path for path in plan.change.hooked if path in edits.outdated)})
                 passed_over += misfits
-            _check_attributes(model, step)
-            _check_total(step.least_size(model), stored)
-            step.install(model, _resized(model, step, stored))
-            if step.added(model):
+            _check_attributes(model, change := plan.change)
+            _check_total(_copied_size(model, change), stored)
+            plan.install(model, _resized(model, change, stored))
+            if change.layers:
                 _check_total(count_parameters(model), stored)
     return passed_over
 
@@ -65,14 +66,21 @@ def refusing_misfits(what: str) -> Iterator[None]:
         raise CheckpointError(f"the stored {what} does not fit the model ({first_line(error)})") from error
 
 
-def _misfits(model: nn.Module, step: Step) -> Iterator[str]:
+def _misfits(model: nn.Module, change: Change) -> Iterator[str]:
     numbers, tensors = attributes.numbers(model), named_tensors(model)
-    yield from (path for path, (old, _) in step.attributes.items() if numbers.get(path, ...) != old)
-    for name, growth in step.tensors.items():
+    yield from (path for path, (old, _) in change.attributes.items() if numbers.get(path, ...) != old)
+    for name, growth in change.tensors.items():
         if name not in tensors or any(
             tensors[name].shape[a.axis : a.axis + 1] != (a.old_size,) for a in growth.axes
         ):
             yield name
+
+
+def _copied_size(model: nn.Module, change: Change) -> int:
+    """Count the numbers that a change copies, so that a file can't ask for absurdly many."""
+    modules = dict(attributes.walk(model))
+    sources = (modules[path] for path in change.added.values() if path in modules)
+    return sum(parameter.numel() for source in sources for parameter in source.parameters())
 
 
 def _check_total(needed: int, stored: int) -> None:
@@ -81,10 +89,10 @@ def _check_total(needed: int, stored: int) -> None:
         raise CheckpointError(f"the stored growth leads to {needed:,} numbers, more than the file has")
 
 
-def _check_attributes(model: nn.Module, step: Step) -> None:
+def _check_attributes(model: nn.Module, change: Change) -> None:
     """A file may raise a size or change an eps, and nothing else."""
     numbers = attributes.numbers(model)
-    for path, (old, new) in step.attributes.items():
+    for path, (old, new) in change.attributes.items():
         if path not in numbers or numbers[path] != old:
             raise CheckpointError(
                 f"the file was grown from a model whose {path} is {old!r:.40}, and this one has "
@@ -100,9 +108,9 @@ def _check_attributes(model: nn.Module, step: Step) -> None:
             raise CheckpointError(f"the file sets {path} to {new!r:.40}, which is neither a size nor an eps")
 
 
-def _resized(model: nn.Module, step: Step, stored: int) -> Tensors:
+def _resized(model: nn.Module, change: Change, stored: int) -> Tensors:
     tensors, persistent = named_tensors(model), model.state_dict().keys()
-    for name, growth in step.tensors.items():
+    for name, growth in change.tensors.items():
         if name not in tensors:
             raise CheckpointError(
                 f"the file was grown from a model that has {name}, and this one has not; "
@@ -116,14 +124,14 @@ def _resized(model: nn.Module, step: Step, stored: int) -> Tensors:
                 f"{name} has shape {shape}, which is not what the file was grown from; "
                 "build the model as it was before any growth"
             )
-    sizes = {name: math.prod(g.new_shape(tuple(tensors[name].shape))) for name, g in step.tensors.items()}
+    sizes = {name: math.prod(g.new_shape(tuple(tensors[name].shape))) for name, g in change.tensors.items()}
     _check_total(sum(size for name, size in sizes.items() if name in persistent), stored)
     _check_total(sum(sizes.values()) - _UNSTORED_ALLOWANCE, stored)
     return {
         name: carry_tensor(tensors[name], growth)
         if name in persistent
-        else grow_tensor(name, tensors, growth, step).to(tensors[name].dtype)
-        for name, growth in step.tensors.items()
+        else grow_tensor(name, tensors, growth, change).to(tensors[name].dtype)
+        for name, growth in change.tensors.items()
     }
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from growkit.errors import CheckpointError, some
-from growkit.steps import Step
+from growkit.plan.change import Change
 
 Shapes = Mapping[str, torch.Size]
 # For each group and each place in it, the parameters that could be there.
@@ -46,18 +46,18 @@ class StoredOptimizer:
     def step(self) -> None:
         raise NotImplementedError("a stored optimizer is only carried")
 
-    def check(self, step: Step, adds_parameters: bool) -> None:
+    def check(self, change: Change) -> None:
         """It doesn't matter which of two parameters a state is for, if they grow alike."""
         for names in self._doubts:
             places = {
                 tuple(
                     (axis.axis, *axis.new_positions()) for axis in sorted(growth.axes, key=lambda a: a.axis)
                 )
-                if (growth := step.tensors.get(name))
+                if (growth := change.tensors.get(name))
                 else ()
                 for name in names
             }
-            if adds_parameters or len(places) > 1:
+            if change.layers or len(places) > 1:
                 raise CheckpointError(
                     f"can't tell which of {some(names, 3)} a part of the optimizer's state is for; make the "
                     "optimizer from named_parameters(), or grow in Python with optimizer="

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from growkit.plan.request import matching
+from growkit.plan.patterns import matching
 from growkit.sparse.gate import Gate
 from growkit.sparse.pruner import Pruner, cutoff
 from growkit.sparse.statistics import keep_statistics, tracking_norms
-from growkit.steps import Step
-from growkit.steps.widen import Widen
+from growkit.plan.change import Change
 
 
 class Freezer:
@@ -20,17 +19,17 @@ class Freezer:
         self.has_frozen_statistics = False
         self.attach()
 
-    def attach(self, step: Step | None = None) -> None:
-        """Give each parameter a gate, carrying the old ones through a growth `step`."""
+    def attach(self, change: Change | None = None) -> None:
+        """Give each parameter a gate, carrying the old ones through a growth's `change`."""
         old, self.gates = self.gates, {}
         for name, parameter in self.model.named_parameters():
-            if step is not None and name in old and old[name].parameter is parameter:
+            if change is not None and name in old and old[name].parameter is parameter:
                 self.gates[name] = old.pop(name)
                 continue
             gate = self.gates[name] = self.make_gate(name, parameter)
-            if isinstance(step, Widen):
-                gate.inherit(old[name], step.tensors[name])
-            elif step is not None:
+            if change is not None and name in change.tensors:
+                gate.inherit(old[name], change.tensors[name])
+            elif change is not None:
                 gate.untrained = ~gate.no_entries()
         for gate in old.values():
             gate.release()

@@ -10,12 +10,11 @@ import torch
 
 from growkit.errors import NothingToGrowError, RequestError
 from growkit.pipeline.analysis import analyze
-from growkit.pipeline.growth import commit, prepare
-from growkit.plan.request import OPTIONS, Request
+from growkit.pipeline.growth import Growth, commit, prepare
 from growkit.reporting.channels import Group
 from growkit.reporting.report import Report
 from growkit.sparse.thresholds import Thresholds
-from growkit.steps import Growth
+from growkit.steps._flags import steps_from
 from growkit.trace.example import Examples
 
 if TYPE_CHECKING:
@@ -35,20 +34,20 @@ class Shortage(NamedTuple):
 def plan_growth(
     sparse: SparseGrow, example: Examples, channels: int | None, options: dict[str, Any]
 ) -> Growth:
-    if unknown := options.keys() - (set(OPTIONS) - {"protect"}):
+    if unknown := options.keys() & {"labels", "batches", "loss", "blocks", "where"}:
         raise RequestError(f"expand has no option {', '.join(sorted(unknown))}")
-    options = {**options, "example": example, "inplace": True, "optimizer": sparse.optimizer}
-    return prepare(sparse.core, Request(channels, protect=sparse.protected(), **options))
+    steps = steps_from(channels=channels, **options)
+    return prepare(sparse.core, steps, example, inplace=True, protect=sparse.protected())
 
 
 def apply_growth(sparse: SparseGrow, example: Examples, growth: Growth) -> None:
     for module in sparse.model.modules():
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             # New rows are calibrated on the example, and each rank has its own.
-            for tensor in growth.tensors.values():
+            for tensor in growth.proofs[0].tensors.values():
                 torch.distributed.broadcast(tensor, group=module.process_group, group_src=0)
-    commit(sparse.model, growth)
-    sparse.attach(growth.step)
+    commit(sparse.model, growth, sparse.optimizer)
+    sparse.attach(growth.changes[0])
     sparse.grown_at = sparse.steps
 
 
@@ -83,10 +82,10 @@ def expand_full_layers(sparse: SparseGrow, example: Examples, budget: float) -> 
 def _largest_within(
     sparse: SparseGrow, example: Examples, group: Group, share: float, budget: float
 ) -> Growth | None:
-    units = math.ceil(group.width * max(share, _LEAST_SHARE) / group.step)
+    units = math.ceil(group.width * max(share, _LEAST_SHARE) / group.granularity)
     while units > 0:
         try:
-            growth = sparse.plan(example, units * group.step, only=glob.escape(group.writers[0]))
+            growth = sparse.plan(example, units * group.granularity, only=glob.escape(group.writers[0]))
         except NothingToGrowError:
             return None
         before, after = growth.report.parameters_before, growth.report.parameters_after

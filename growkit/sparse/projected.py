@@ -17,8 +17,7 @@ from growkit.sparse.gate import Gate, State, along
 from growkit.sparse.growth import Shortage
 from growkit.sparse.sparsegrow import SparseGrow, check_number
 from growkit.sparse.statistics import estimate_statistics, inputs_of, tracking_norms
-from growkit.steps import Growth
-from growkit.steps.widen import Widen
+from growkit.pipeline.growth import Growth
 from growkit.trace.example import Example, Examples
 from growkit.trace.restore import restoring
 
@@ -231,9 +230,8 @@ class ProjectedSparseGrow(SparseGrow):
     def grow(self, example: Examples, growth: Growth) -> None:
         """New units are made silent on earlier tasks, which then lose nothing as their outputs learn."""
         super().grow(example, growth)
-        assert isinstance(growth.step, Widen)
         for name, projector in self.projectors.items():
-            for axis in along(growth.step.tensors.get(name, TensorGrowth()), 0).axes:
+            for axis in along(growth.changes[0].tensors.get(name, TensorGrowth()), 0).axes:
                 rows, weight = axis.new_positions(Fill.RANDOM), projector.parameter.detach()
                 weight[rows] = projector.project(weight)[rows]
         # A norm's shift would make them heard again.

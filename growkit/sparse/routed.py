@@ -15,8 +15,7 @@ from growkit.sparse.gate import State, along, section
 from growkit.sparse.routed_model import FIRST_TASK, FREE, SHARED, RoutedModel, Routes
 from growkit.sparse.router_fit import ROUTERS, RouterFit
 from growkit.sparse.sparsegrow import SparseGrow, check_number
-from growkit.steps import Growth
-from growkit.steps.widen import Widen
+from growkit.pipeline.growth import Growth
 from growkit.trace.example import Examples
 from growkit.trace.tensors import named_tensors
 
@@ -156,8 +155,8 @@ class RoutedSparseGrow(SparseGrow):
 
     def plan(self, example: Examples, channels: int | None, **options: Any) -> Growth:
         growth = super().plan(example, channels, **options)
-        step = growth.step
-        if not isinstance(step, Widen) or step.inputs or step.outputs:
+        step = growth.changes[0]
+        if step.layers or step.inputs or step.outputs:
             raise RequestError("a routed model grows by widening its hidden layers only")
         for name in self.pruners.keys() & step.tensors.keys():
             if any(axis.new_positions(*_FROM_OLD_WEIGHTS) for axis in step.tensors[name].axes):
@@ -169,9 +168,8 @@ class RoutedSparseGrow(SparseGrow):
 
     def grow(self, example: Examples, growth: Growth) -> None:
         super().grow(example, growth)
-        assert isinstance(growth.step, Widen)
         routes = self.routes
-        for name, change in growth.step.tensors.items():
+        for name, change in growth.changes[0].tensors.items():
             for tensors in (routes.owners, self.hidden):
                 if name in tensors:
                     tensors[name] = carry_tensor(tensors[name], change)

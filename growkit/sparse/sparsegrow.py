@@ -29,7 +29,8 @@ from growkit.sparse.statistics import (
     thaw_statistics,
 )
 from growkit.sparse.thresholds import Thresholds
-from growkit.steps import Growth, Step
+from growkit.pipeline.growth import Growth
+from growkit.plan.change import Change
 from growkit.trace.example import Examples
 
 _PAPER_ALPHA = 1e-4
@@ -222,8 +223,8 @@ class SparseGrow:
         axis = unit_axis(self.core, name, parameter)
         return Gate(parameter) if axis is None else Pruner(parameter, axis, self.threshold_mode == "learned")
 
-    def attach(self, step: Step | None = None) -> None:
-        self._freezer.attach(step)
+    def attach(self, change: Change | None = None) -> None:
+        self._freezer.attach(change)
 
     def _preserve(self, name: str, entries: torch.Tensor) -> None:
         self.gates[name].preserve(entries)

@@ -1,12 +1,13 @@
-"""The kinds of growth. Each public file here defines one `Step`, and nothing else has to know of it."""
+"""The kinds of growth. Each public file here defines a `Step` and its `Plan`, and nothing else knows of them."""
 
+import pkgutil
 from importlib import import_module
 
-from growkit.options import STRATEGIES
-from growkit.steps._step import KINDS, Step, decode_step, kind_of
-from growkit.steps._trial import Growth, Trial
+from growkit.steps._plan import PLANS, Plan, decode_plan
+from growkit.steps._step import STEPS, Step
+from growkit.steps._trial import Proof, Trial
 
-__all__ = ["KINDS", "Growth", "Step", "Trial", "decode_step", "kind_of"]
+__all__ = ["PLANS", "STEPS", "Plan", "Proof", "Step", "Trial", "decode_plan"]
 
-for _name in STRATEGIES:
-    import_module(f"{__name__}.{_name}")
+for _file in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_file.name}")

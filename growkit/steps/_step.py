@@ -1,143 +1,75 @@
-"""What every kind of growth has to offer."""
+"""What a user asks for: the options of one kind of growth."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-import torch
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from torch import nn
 
-from growkit.apply.modules import resize
-from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
-from growkit.plan.request import Request
-from growkit.plan.resizing import Resizing
-from growkit.trace import attributes
-from growkit.trace.example import Example
+from growkit.options import Flag, Texts, Whole, explain
+from growkit.plan.change import Change
 
 if TYPE_CHECKING:
-    from growkit.steps._trial import Growth, Trial
+    from growkit.steps._trial import Proof, Trial
 
-KINDS: dict[str, type[Step]] = {}
+STEPS: dict[str, type[Step]] = {}
+
+# Options that several kinds have. The command gives such a flag to each step that takes it.
+Seed = Annotated[Whole, Field(ge=0, description="Seeds the new weights.")]
+Only = Annotated[Texts, Flag("PATTERN"), Field(description="Grow only these blocks, or what these layers write.")]
+Skip = Annotated[Texts, Flag("PATTERN"), Field(description="Leave these blocks and layers as they are.")]
+Strict = Annotated[bool, Field(description="Refuse if a part fails verification, instead of leaving it out.")]
 
 
-class Step(Resizing, ABC):
-    """One growth, as a frozen dataclass with no weight values. It may resize tensors, add modules, or both.
+class Step(BaseModel):
+    """The base class of the kinds of growth. Its fields are the options, checked when a step is made.
 
-    A subclass that sets `kind` is thereby a `strategy` of `expand`, and a kind of step in checkpoints.
+    A subclass that sets `kind` joins `growkit expand`: each field with a description becomes a flag.
+    It implements `prove`, or else `parts`.
     """
 
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", arbitrary_types_allowed=True)
+
     kind: ClassVar[str]
+    # The options that ask for this kind on the command line. A kind with none is chosen by --strategy.
+    amounts: ClassVar[tuple[str, ...]] = ()
+    # Of the steps of one command, those with lower numbers come first.
+    order: ClassVar[int] = 50
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **settings: Any) -> None:
+        super().__init_subclass__(**settings)
         if "kind" in vars(cls):
-            KINDS[cls.kind] = cls
+            STEPS[cls.kind] = cls
 
-    @classmethod
-    def check(cls, request: Request) -> None:
-        """Refuse options that mean nothing to this kind, before any work is done."""
+    def __init__(self, *values: Any, **options: Any) -> None:
+        try:
+            super().__init__(**dict(zip(type(self).model_fields, values, strict=False)), **options)
+        except ValidationError as error:
+            raise RequestError(explain(error, type(self))) from None
 
-    @classmethod
-    @abstractmethod
-    def propose(cls, trial: Trial) -> Growth:
-        """Plan the step for `trial.request`, and prove it: `return trial.prove(step)`."""
+    @property
+    def is_exact(self) -> bool:
+        """Whether the step promises to keep the model's function."""
+        return True
 
-    @abstractmethod
-    def encode(self) -> dict[str, Any]:
-        """The step as JSON, apart from its kind."""
+    @property
+    def needs_gradients(self) -> bool:
+        """Whether `prove` runs a backward pass, which lazy tensors don't allow."""
+        return False
 
-    @classmethod
-    @abstractmethod
-    def decode(cls, data: dict[str, Any]) -> Self:
-        """Raises ValueError, LookupError or TypeError for anything malformed: a file is not trusted."""
+    def parts(self, model: nn.Module, earlier: Sequence[Change]) -> Iterator[Step]:
+        """Yield the simpler steps that this one is made of.
 
-    def install(self, model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Change the unwrapped `model` itself; `tensors` are those that the step has resized."""
-        resize(model, self, tensors)
+        Whenever the generator goes on, `model` has been through all steps so far, and `earlier` lists their changes.
+        """
+        yield self
 
-    def added(self, model: nn.Module) -> list[str]:
-        """The modules or parameters that the step, as its latest, has added to the model."""
-        return []
+    def prove(self, trial: Trial) -> Proof:
+        """Plan the step for `trial.model` and verify it, usually by `return trial.prove(plan)`."""
+        raise NotImplementedError
 
-    def extended(self) -> list[str]:
-        """The layers that the report lists."""
-        return []
-
-    def hooked(self) -> list[str]:
-        """The layers that the step gives a forward hook."""
-        return []
-
-    def without(self, names: Collection[str]) -> Self:
-        """The step for a model in which these tensors, attributes and hooked layers have been replaced."""
-        tensors = {name: growth for name, growth in self.tensors.items() if name not in names}
-        attributes = {path: change for path, change in self.attributes.items() if path not in names}
-        return replace(self, tensors=tensors, attributes=attributes)
-
-    def describe(self) -> str:
-        """A line for the report."""
-        return ""
-
-    def renamed(self, name: str) -> str:
-        """The name that a tensor has after the step."""
-        return name
-
-    def source_of(self, name: str) -> str:
-        """The parameter that a new one is a copy of, or else itself. Both names are from after the step."""
-        return name
-
-    def overwritten(self) -> list[str]:
-        """Tensors that get new values and keep their shape."""
-        return []
-
-    def least_size(self, model: nn.Module) -> int:
-        """How many numbers `install` would add at least, so that a file can't ask for absurdly many."""
-        return 0
-
-    def revert_config(self, holder: nn.Module) -> None:
-        """Take the step out of `holder.config`."""
-        for path, (old, _) in self.attributes.items():
-            if path.startswith("config."):
-                attributes.write(holder, path, old)
-
-    def replanned(self, model: nn.Module, example: Example) -> Self:
-        """The same step for another class with the same weights."""
-        return self
-
-    def added_parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        added = tuple(f"{path}." for path in self.added(model))
-        return {name: p for name, p in model.named_parameters() if f"{name}.".startswith(added)}
-
-    def new_entries(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        """For each parameter of the grown model, which entries the step made."""
-        added, masks = self.added_parameters(model), {}
-        for name, parameter in model.named_parameters():
-            mask = masks[name] = torch.full_like(parameter, name in added, dtype=torch.bool)
-            for axis in self.tensors[name].axes if name in self.tensors else ():
-                mask.movedim(axis.axis, 0)[axis.new_positions()] = True
-        return masks
-
-    def carry(self, name: str, tensor: torch.Tensor, fill: float = 0) -> torch.Tensor:
-        """A tensor shaped as `name` was before the step, in the shape that it has after."""
-        return carry_tensor(tensor, self.tensors[name], fill) if name in self.tensors else tensor
-
-
-def kind_of(request: Request) -> type[Step]:
-    if not isinstance(request.strategy, str) or request.strategy not in KINDS:
-        raise RequestError(f"unknown strategy {request.strategy!r}; choose from {', '.join(KINDS)}")
-    KINDS[request.strategy].check(request)
-    return KINDS[request.strategy]
-
-
-def decode_step(data: dict[str, Any]) -> Step:
-    if data["kind"] not in KINDS:
-        raise ValueError(f"unknown kind of step {data['kind']!r}")
-    return KINDS[data["kind"]].decode(data)
-
-
-def count(value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is not a count")
-    return value
+    def finish(self) -> None:
+        """Change what lies outside the model, such as a tokenizer, once the whole growth has succeeded."""

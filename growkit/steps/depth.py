@@ -1,49 +1,31 @@
 """In-depth growth: a new hidden layer after each layer."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import torch
+from pydantic import Field
 from torch import nn
 
 from growkit.apply.layers import draw, output_width
 from growkit.plan.causality import causal_axes
-from growkit.steps._layers import AddLayers
-from growkit.steps._step import count
+from growkit.steps._layers import AddLayers, LayersPlan
+from growkit.steps._plan import Count
 from growkit.steps._trial import Trial
 from growkit.torch_private import parameters_of
 
 _CONVOLUTIONS: dict[int, Any] = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
 
 
-@dataclass(frozen=True)
-class Depth(AddLayers):
-    kind, child, place = "depth", "a hidden layer", "after"
+class DepthPlan(LayersPlan):
+    kind = "depth"
+    child = "a hidden layer"
+    place = "after"
+
     # By layer, the axes on which the new kernel has one tap, so that a causal model stays causal.
-    pointwise: dict[str, tuple[int, ...]] = field(default_factory=dict)
-
-    @classmethod
-    def _planned(cls, trial: Trial) -> Self:
-        step, causal = (
-            super()._planned(trial),
-            causal_axes(trial.trace.graph, dict(trial.model.named_buffers())),
-        )
-        ranks = {
-            path: parameters_of(trial.model.get_submodule(path))["weight"].ndim - 2 for path in step.layers
-        }
-        axes = {path: tuple(sorted(causal[rank])) for path, rank in ranks.items() if causal.get(rank)}
-        return replace(step, pointwise=axes)
-
-    def encode(self) -> dict[str, Any]:
-        return super().encode() | ({"pointwise": self.pointwise} if self.pointwise else {})
-
-    @classmethod
-    def decode(cls, data: dict[str, Any]) -> Self:
-        pointwise = {path: tuple(map(count, axes)) for path, axes in dict(data.get("pointwise", {})).items()}
-        return replace(super().decode(data), pointwise=pointwise)
+    pointwise: dict[str, tuple[Count, ...]] = Field(default_factory=dict)
 
     def make(self, path: str, layer: Any, generator: torch.Generator) -> nn.Module:
-        """PReLU, then a square layer. A slope of one and the identity leave the function as it was."""
+        """Build a PReLU, then a square layer. A slope of one and the identity leave the function as it was."""
         width, weight = output_width(layer), layer.weight
         dense: Any
         if weight.ndim == 2:
@@ -60,3 +42,15 @@ class Depth(AddLayers):
         if not self.exact:
             draw(dense, generator)
         return nn.Sequential(nn.PReLU(init=float(self.exact)), dense).to(weight.device, weight.dtype)
+
+
+class Depth(AddLayers):
+    """Put a new layer after each hidden linear or convolutional one. It starts as the identity."""
+
+    kind = "depth"
+    stored_as = DepthPlan
+
+    def plan(self, trial: Trial) -> LayersPlan:
+        plan, causal = super().plan(trial), causal_axes(trial.trace.graph, dict(trial.model.named_buffers()))
+        ranks = {p: parameters_of(trial.model.get_submodule(p))["weight"].ndim - 2 for p in plan.layers}
+        return plan.replaced(pointwise={p: sorted(causal[rank]) for p, rank in ranks.items() if causal.get(rank)})

@@ -1,4 +1,4 @@
-"""Lateral growth: a twin beside each layer, added to its output."""
+"""Lateral growth: a parallel layer beside each layer, added to its output."""
 
 import copy
 from typing import Any
@@ -7,23 +7,32 @@ import torch
 from torch import nn
 
 from growkit.apply.layers import draw
-from growkit.steps._layers import AddLayers
+from growkit.steps._layers import AddLayers, LayersPlan
 from growkit.torch_private import buffers_of, is_persistent, parameters_of
 
 
-class Lateral(AddLayers):
-    kind, child, place = "lateral", "a lateral twin", "beside"
+class LateralPlan(LayersPlan):
+    kind = "lateral"
+    child = "a parallel layer"
+    place = "beside"
 
     def make(self, path: str, layer: Any, generator: torch.Generator) -> nn.Module:
-        twin = copy.copy(layer)
+        parallel = copy.copy(layer)
         # Same class and settings, without the layer's hooks and earlier additions.
-        vars(twin).update(vars(nn.Module()))
+        vars(parallel).update(vars(nn.Module()))
         for name, buffer in buffers_of(layer).items():
-            twin.register_buffer(name, copy.deepcopy(buffer), is_persistent(layer, name))
+            parallel.register_buffer(name, copy.deepcopy(buffer), is_persistent(layer, name))
         for name, parameter in parameters_of(layer).items():
-            twin.register_parameter(
+            parallel.register_parameter(
                 name, None if parameter is None else nn.Parameter(torch.zeros_like(parameter))
             )
         if not self.exact:
-            draw(twin, generator)
-        return twin
+            draw(parallel, generator)
+        return parallel
+
+
+class Lateral(AddLayers):
+    """Put a layer of the same shape beside each linear or convolutional one. It starts at zero."""
+
+    kind = "lateral"
+    stored_as = LateralPlan

@@ -43,11 +43,12 @@ class LazyTensor(torch.Tensor):
         return self.make().to(self.dtype)
 
     def load_last(self) -> torch.Tensor:
-        """The values, for the last time: whatever they were made from can then be freed."""
+        """Make the values for the last time: whatever they were made from can then be freed."""
         values = self.load()
-        del self.make
         # FSDP resizes the storage of a parameter, which numpy's and a file's don't allow.
-        return values if values.untyped_storage().resizable() else values.clone()
+        kept = values if values.untyped_storage().resizable() else values.clone()
+        self.make = kept.detach
+        return kept
 
     @contextmanager
     def loaded(self) -> Iterator[torch.Tensor]:

@@ -110,13 +110,14 @@ def _detach(found: list[Owner], saved: dict[int, tuple[Any, list[Any]]]) -> None
 
 @contextmanager
 def restoring(model: nn.Module, walked: list[tuple[str, nn.Module]] | None = None) -> Iterator[list[Owner]]:
-    """Inside, the model is in eval mode, and its tensors, attributes and children may be replaced.
+    """Inside, the model is in eval mode, and its tensors, attributes, children and class may be replaced.
 
     On the way out everything returns, with the random number generators. Parameters must not be written
     in place; buffers may be. `walked` are the model's modules, if the caller has them.
     """
     found = owners(model, walked)
     states = [(state := vars(owner.thing), state.copy()) for owner in found]
+    classes = [(owner.thing, type(owner.thing)) for owner in found]
     # The states are put back by themselves.
     containers: dict[int, tuple[Any, list[Any]]] = {id(state): ((), []) for state, _ in states}
     modules = [owner.thing for owner in found if isinstance(owner.thing, nn.Module)]
@@ -141,6 +142,9 @@ def restoring(model: nn.Module, walked: list[tuple[str, nn.Module]] | None = Non
                 model.eval()
             yield found
     finally:
+        for thing, kind in classes:
+            if type(thing) is not kind:
+                object.__setattr__(thing, "__class__", kind)
         for state, before in states:
             state.clear()
             state.update(before)

@@ -63,8 +63,6 @@ class Reference:
     def __init__(self, model: nn.Module, examples: Example | Examples, trace: Trace | None = None) -> None:
         trace = trace or trace_model(model, examples)
         self.cases: list[Case] = []
-        # Outputs that no example asked for may widen, if the user chose their channels.
-        self.lets_outputs_widen = False
         for index, path in enumerate(traced.path for traced in trace.paths):
             # A constant example, such as zeros, shows nothing of what a new row does.
             if any(t.numel() > 1 and t.is_floating_point() and not t.std() for t in path.tensors()):
@@ -106,6 +104,7 @@ class Reference:
     ) -> float:
         """`watcher` gives the mode in which to run a traced path."""
         worst, adds_classes = 0.0, any(step.outputs for step in steps)
+        may_widen = any(step.may_widen_other_outputs for step in steps)
         for path, expected, index in self.cases if cases is None else cases:
             is_given = path.source in (Source.GIVEN, Source.TRAINING)
             if adds_classes and not is_given:
@@ -116,7 +115,7 @@ class Reference:
             for step in reversed(steps if len(outputs) == len(expected) else ()):
                 outputs = [_old_part(new, old, step) for old, new in zip(expected, outputs, strict=True)]
             # Where classes and positions share an axis, their places are known only for the example.
-            if (self.lets_outputs_widen and not is_given) or (adds_classes and index is None):
+            if (may_widen and not is_given) or (adds_classes and index is None):
                 outputs = [
                     new if new.shape == old.shape else old
                     for old, new in zip(expected, outputs, strict=False)

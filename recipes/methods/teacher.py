@@ -13,7 +13,7 @@ from growkit.sparse.gate import State, section
 
 
 def _growths(model: nn.Module) -> tuple[Any, ...]:
-    return (history_of(model) or History()).steps
+    return (history_of(model) or History()).plans
 
 
 class Distilling(Method):

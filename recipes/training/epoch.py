@@ -13,7 +13,7 @@ from growkit.recipes.training.method import Method
 from growkit.recipes.training.optimizers import set_rate
 from torch import nn
 
-from growkit.pipeline.history import History, history_of
+from growkit.api.freezing import new_entries
 from growkit.sparse.gate import Gate
 
 
@@ -21,10 +21,6 @@ def batch_plan(size: int, batch_size: int, world: int) -> tuple[int, int]:
     """The steps of an epoch, and their batch size. Batches are all alike; what is left over sits it out."""
     batch = min(batch_size, size - size % world)
     return size // batch, batch
-
-
-def new_entries(model: nn.Module) -> dict[str, torch.Tensor]:
-    return (history_of(model) or History()).steps[-1].new_entries(model)
 
 
 @contextmanager

@@ -52,7 +52,7 @@ def _pretrained(config: Config, example: torch.Tensor, scenario: Scenario) -> nn
         raise ConfigError(f"{config.model} is a {kind} model, which only predicts in a run")
     history, model, classes = history_of(source.model), source.model, len(scenario.classes)
     # A model that has grown can't be built with another head; it keeps its own, if that is large enough.
-    if not scenario.start.classes and not (history and history.steps):
+    if not scenario.start.classes and not (history and history.plans):
         if (source.path.parent / "result.json").exists():
             warnings.warn(f"{config.model} does not name its classes, so it gets a new head", stacklevel=2)
         model = with_classes(model, classes, config.seed)

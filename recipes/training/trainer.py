@@ -20,7 +20,8 @@ from growkit.recipes.scenarios.pixels import Pixels
 from growkit.recipes.scenarios.start import NOTE, Start
 from growkit.recipes.scenarios.tasks import Scenario, Split
 from growkit.recipes.training.configuration import methods
-from growkit.recipes.training.epoch import batch_plan, new_entries, only_new_entries, train_epoch
+from growkit.api.freezing import new_entries
+from growkit.recipes.training.epoch import batch_plan, only_new_entries, train_epoch
 from growkit.recipes.training.evaluation import batches, sampled
 from growkit.recipes.training.machine import Machine
 from growkit.recipes.training.method import Batches, Method, Setup

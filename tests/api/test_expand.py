@@ -267,7 +267,7 @@ def test_growth_in_place_frees_each_old_weight_before_it_makes_the_next(monkeypa
         alive.append(sum(weight() is not None for weight in old))
         return load(tensor)
 
-    monkeypatch.setattr("growkit.steps._trial._LAZY_BYTES", 0)
+    monkeypatch.setattr("growkit.pipeline.growth._LAZY_BYTES", 0)
     monkeypatch.setattr("growkit.trace.lazy.LARGE", 100)
     monkeypatch.setattr(LazyTensor, "load_last", counted)
     growkit.expand(model, torch.randn(8, 16), 4, inplace=True)

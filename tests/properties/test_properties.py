@@ -43,7 +43,7 @@ def test_outputs_are_preserved_and_the_original_is_untouched(recipe, channels, i
 def test_old_weights_sit_where_the_plan_says(recipe, channels, init):
     model, x = trained(recipe)
     grown = growkit.expand(model, x, channels, init=init)
-    plan = history_of(grown).steps[-1].tensors
+    plan = history_of(grown).plans[-1].change.tensors
     for name, old in model.state_dict().items():
         new = grown.state_dict()[name]
         if name in plan:
@@ -84,7 +84,7 @@ def test_lazy_growth_in_place_gives_the_same_weights(recipe, channels, init, dty
     model, x = trained(recipe)
     model, x = model.to(dtype), x.to(dtype)
     usual = growkit.expand(model, x, channels, init=init)
-    with patch("growkit.steps._trial._LAZY_BYTES", 0), patch("growkit.trace.lazy.LARGE", 10):
+    with patch("growkit.pipeline.growth._LAZY_BYTES", 0), patch("growkit.trace.lazy.LARGE", 10):
         growkit.expand(model, x, channels, init=init, inplace=True)
     assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
     torch.testing.assert_close(model.state_dict(), usual.state_dict())

@@ -1,95 +1,113 @@
 """A kind of growth that is written here, and nowhere else, takes part in the whole pipeline."""
 
-from dataclasses import dataclass
-from functools import partial
+from typing import Annotated
 
 import pytest
 import torch
 from click.testing import CliRunner
 from growkit.cli.main import growkit as command
+from pydantic import Field
 from safetensors.torch import save_file
-from support import images, same_state, small_cnn
+from support import same_state
 from torch import nn
 
 import growkit
-from growkit.pipeline.history import history_of
-from growkit.steps import KINDS, Step
+from growkit.plan.change import Change
+from growkit.steps import PLANS, STEPS, Plan, Step
 
 
-def _amplify(name, layer, args, output):
-    return output * getattr(layer, name)
+class Block(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
 
 
-@dataclass(frozen=True)
-class Gain(Step):
-    """A learned factor after each linear layer."""
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Linear(4, 6), nn.Linear(6, 3)
+        self.blocks = nn.Sequential(*(Block(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 6)) for _ in range(2)))
 
-    kind = "gain"
-    layers: tuple[str, ...]
+    def forward(self, x):
+        return self.head(self.blocks(self.stem(x)))
 
-    @classmethod
-    def propose(cls, trial):
-        return trial.prove(cls(tuple(n for n, m in trial.model.named_modules() if isinstance(m, nn.Linear))))
+
+class GainedNet(Net):
+    def forward(self, x):
+        return super().forward(x) * self.gains.prod()
+
+
+class GainsPlan(Plan):
+    kind = "gains"
+    count: int
+
+    def record(self):
+        return Change(added={"gains": None})
 
     def install(self, model, tensors):
-        for layer in map(model.get_submodule, self.layers):
-            layer.gain = nn.Parameter(layer.weight.new_ones(()))
-            layer.register_forward_hook(partial(_amplify, "gain"))
+        model.__class__ = GainedNet
+        model.gains = nn.Parameter(model.head.weight.new_ones(self.count))
 
-    def added(self, model):
-        return [f"{path}.gain" for path in self.layers]
-
-    def describe(self):
-        return f"Added a gain to {', '.join(self.layers)}"
-
-    def encode(self):
-        return {"layers": self.layers}
-
-    @classmethod
-    def decode(cls, data):
-        return cls(tuple(data["layers"]))
+    def describe(self, layers):
+        return f"Added {self.count} gains"
 
 
-del KINDS["gain"]
+class Gains(Step):
+    kind = "gains"
+    amounts = ("gains",)
+    gains: Annotated[int, Field(ge=1, description="Learned factors for the output.")]
+
+    def prove(self, trial):
+        return trial.prove(GainsPlan(count=self.gains))
+
+
+del STEPS["gains"], PLANS["gains"]
 
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    monkeypatch.setitem(KINDS, "gain", Gain)
+    monkeypatch.setitem(STEPS, "gains", Gains)
+    monkeypatch.setitem(PLANS, "gains", GainsPlan)
 
 
-def step(model, optimizer, x):
+def train(model, optimizer, x):
     optimizer.zero_grad()
     model(x).square().sum().backward()
     optimizer.step()
 
 
-def test_it_plans_applies_carries_reports_saves_and_loads(tmp_path):
-    model, x = small_cnn().eval(), images()
+def test_it_composes_with_the_others_and_is_carried_reported_saved_and_loaded(tmp_path):
+    model, x = Net().eval(), torch.randn(5, 4)
     optimizer = torch.optim.Adam(model.parameters())
-    step(model, optimizer, x)
-    grown = growkit.expand(model, x, strategy="gain", optimizer=optimizer)
-    assert torch.equal(grown(x), model(x))
-    assert "Added a gain to 7" in str(growkit.report(grown))
+    train(model, optimizer, x)
+    steps = [growkit.Deepen(blocks=1), Gains(2), growkit.Widen(channels=3)]
+    grown = growkit.grow(model, x, steps, optimizer=optimizer)
+    assert (type(model), type(grown)) == (Net, GainedNet)
+    torch.testing.assert_close(grown(x), model(x))
+    assert "Added 2 gains" in str(growkit.report(grown))
     assert growkit.carry(grown, model.state_dict(), "weights").keys() == grown.state_dict().keys()
-    assert [n for n, new in history_of(grown).steps[-1].new_entries(grown).items() if new.any()] == ["7.gain"]
-    step(grown, optimizer, x)
-    assert (grown[7].gain != 1, optimizer.state[grown[7].weight]["step"]) == (True, 2)
-    growkit.save(wider := growkit.expand(grown, x, 2), tmp_path / "grown.safetensors")
-    loaded = growkit.load(tmp_path / "grown.safetensors", small_cnn())
-    assert same_state(loaded.state_dict(), wider.state_dict())
-    assert torch.equal(loaded(x), wider(x))
+    train(grown, optimizer, x)
+    assert (grown.gains != 1).all() and optimizer.state[grown.head.weight]["step"] == 2
+    growkit.save(grown, tmp_path / "grown.safetensors")
+    loaded = growkit.load(tmp_path / "grown.safetensors", Net())
+    assert type(loaded) is GainedNet and same_state(loaded.state_dict(), grown.state_dict())
+    assert growkit.new_entries(loaded)["gains"].all()
 
 
-def test_it_is_verified(monkeypatch):
-    monkeypatch.setitem(globals(), "_amplify", lambda name, layer, args, output: 2 * output)
-    with pytest.raises(growkit.GrowkitError, match="gain growth is not exact"):
-        growkit.expand(small_cnn(), images(), strategy="gain")
+def test_it_is_verified_and_a_refusal_puts_the_class_back(monkeypatch):
+    monkeypatch.setattr(GainedNet, "forward", lambda self, x: 2 * Net.forward(self, x))
+    with pytest.raises(growkit.GrowkitError, match="gains growth is not exact"):
+        growkit.grow(model := Net(), torch.randn(5, 4), [growkit.Widen(2), Gains(1)], inplace=True)
+    assert type(model) is Net and model.stem.out_features == 6
 
 
-def test_the_command_has_it(tmp_path):
-    save_file(small_cnn().state_dict(), source := tmp_path / "model.safetensors")
-    done = CliRunner().invoke(
-        command, ["expand", str(source), "--model=support:small_cnn", "--strategy=gain"]
-    )
-    assert "Added a gain to 7" in done.output
+def test_its_option_is_checked():
+    with pytest.raises(growkit.GrowkitError, match="gains must be at least 1"):
+        Gains(0)
+
+
+def test_the_command_has_its_flag(tmp_path):
+    save_file(Net().state_dict(), source := tmp_path / "model.safetensors")
+    flags = [f"--model={__file__}:Net", "--input-shape=2,4", "--gains=3", "--blocks=1"]
+    done = CliRunner().invoke(command, ["expand", str(source), *flags])
+    assert "Added 3 gains" in done.output and "Added 1 block" in done.output
+    assert "Learned factors" in CliRunner().invoke(command, ["expand", "--help"]).output

@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Literal, Self
 
 import torch
+from pydantic import BaseModel, Field, model_validator
 from torch import nn
 
 from growkit.apply.copying import copy_part
@@ -15,11 +16,13 @@ from growkit.errors import NothingToGrowError, RequestError, VerificationError, 
 from growkit.integrations.timm import follow_blocks
 from growkit.integrations.transformers import cache_shortage
 from growkit.limits import MAX_LAYERS, check_memory
+from growkit.options import Flag, Texts, Whole
 from growkit.plan.block_facts import PER_BLOCK, BlockFacts, renumber
 from growkit.plan.blocks import PLACES, Block, choose_places, choose_sources, find_blocks
-from growkit.plan.request import Request
-from growkit.steps._step import Step, count
-from growkit.steps._trial import Growth, Trial
+from growkit.plan.change import Change
+from growkit.steps._plan import Attributes, Count, Plan
+from growkit.steps._step import Only, Skip, Step, Strict
+from growkit.steps._trial import Proof, Trial
 from growkit.torch_private import children_of
 from growkit.trace import attributes
 from growkit.trace.attributes import join
@@ -29,16 +32,24 @@ from growkit.trace.paths import Source
 from growkit.trace.tensors import is_lazy, named_tensors, swap_tensors
 
 
-class Insertion(NamedTuple):
+class Insertion(BaseModel, frozen=True):
     """The new blocks of one list."""
 
     path: str
     # The names of its children before.
     names: tuple[str, ...]
     # For each place in the new list, the old place of the block that is there or is copied there.
-    order: tuple[int, ...]
+    order: tuple[Count, ...]
     # Attributes that have an entry for each block.
     entries: tuple[str, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        is_whole = list(dict.fromkeys(self.order)) == list(range(len(self.names)))
+        has_lists = all(PER_BLOCK.fullmatch(entry.rpartition(".")[2]) for entry in self.entries)
+        if not (is_whole and has_lists and 0 < len(self.names) < len(self.order)):
+            raise ValueError(f"the new blocks of {self.path} make no sense")
+        return self
 
     def placed(self) -> Iterator[tuple[str, str, bool]]:
         """Each child's new name, its source's old name, and whether it is a copy, as later ones are."""
@@ -61,43 +72,71 @@ def _numbered(name: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (name, None)
 
 
-@dataclass(frozen=True)
-class Blocks(Step):
-    kind = "blocks"
-    insertions: tuple[Insertion, ...]
-    # The parameters that are filled with a constant, by their new names.
-    constants: dict[str, float]
+class Deepen(Step):
+    """Add blocks to the model's lists of blocks. Each is a copy of a neighbour that starts as the identity.
 
-    @classmethod
-    def check(cls, request: Request) -> None:
-        if request.blocks is None and request.where[0] in PLACES:
-            raise RequestError("say how many blocks to add: deepen(blocks=), or --blocks")
-        if request.has_amount or request.init not in ("preserve", "copy"):
-            raise RequestError("new blocks take no width, and their init is preserve or copy")
+    Args:
+        blocks: How many to add. With the names of blocks for `where`, one after each by default.
+        where: "even", "end", "stages" (that many at the end of each block list), or blocks to insert after.
+        init: "preserve" for copies that start as the identity, or "copy" for plain ones, not exact.
+        only: Glob patterns of the blocks or block lists that may be repeated.
+        skip: Glob patterns of those that may not.
+        strict: Raise if a block's copy fails verification, instead of choosing another.
+    """
 
-    @classmethod
-    def propose(cls, trial: Trial) -> Growth:
-        """Blocks whose copies turn out not to be exact, or not to run, are passed over."""
-        request, facts = trial.request, BlockFacts(trial.model)
-        blocks = find_blocks(trial.trace, request)
+    kind = "deepen"
+    amounts = ("blocks", "where")
+    # Before widening, so that a total of parameters counts the new blocks.
+    order = 20
+
+    blocks: Annotated[
+        Annotated[Whole, Field(ge=1, le=MAX_LAYERS)] | None,
+        Field(description="Blocks to add, before any widening."),
+    ] = None
+    where: Annotated[
+        Texts,
+        Flag("PLACE"),
+        Field(min_length=1, description="even (the default), end, stages, or the name of a block to follow."),
+    ] = ("even",)
+    init: Annotated[
+        Literal["preserve", "copy"], Field(description="How new weights start; preserve by default. copy stacks blocks, which changes the function.")
+    ] = "preserve"
+    only: Only = ()
+    skip: Skip = ()
+    strict: Strict = False
+
+    @model_validator(mode="after")
+    def _check_amount(self) -> Self:
+        if self.blocks is None and self.where[0] in PLACES:
+            raise RequestError("say how many blocks to add: blocks=, or --blocks")
+        return self
+
+    @property
+    def is_exact(self) -> bool:
+        return self.init == "preserve"
+
+    def prove(self, trial: Trial) -> Proof:
+        """Choose the blocks to copy. Those whose copies turn out not to be exact, or not to run, are passed over."""
+        facts = BlockFacts(trial.model)
+        blocks = find_blocks(trial.trace, self.only, self.skip, self.is_exact)
         while blocks:
-            sources = choose_sources(blocks, choose_places(blocks, request), request.is_exact)
+            sources = self._sources(blocks)
             copied = [p for run in sources.values() for block in run for p in block.module.parameters()]
             check_memory(
-                0 if is_lazy(trial.model) else sum(p.numel() * p.itemsize for p in copied if not p.is_cuda)
+                0 if trial.is_on_disk else sum(p.numel() * p.itemsize for p in copied if not p.is_cuda)
             )
-            step = cls._of(sources, facts, request)
-            if (found := step.tried(trial)) < math.inf:
-                return trial.growth(step, {}, found)
+            plan = DeepenPlan.of(sources, facts, self.is_exact)
+            if (found := plan.tried(trial)) < math.inf:
+                return trial.proof(plan, {}, found)
             failure = trial.failure
-            for joint in cls._in_step(blocks, facts, request):
-                if joint != step and (found := joint.tried(trial)) < math.inf:
-                    return trial.growth(joint, {}, found)
-            alone = ((place, cls._of({place: run}, facts, request)) for place, run in sources.items())
+            for joint in self._grow_parallel_lists(blocks, facts):
+                if joint != plan and (found := joint.tried(trial)) < math.inf:
+                    return trial.proof(joint, {}, found)
+            alone = ((place, DeepenPlan.of({place: run}, facts, self.is_exact)) for place, run in sources.items())
             failed = [
                 place for place, single in alone if len(sources) == 1 or single.tried(trial) == math.inf
             ]
-            if not failed or request.strict or request.where[0] not in PLACES:
+            if not failed or self.strict or self.where[0] not in PLACES:
                 raise VerificationError(
                     f"new blocks after {some([b.path for b in failed or sources])} fail: {failure}; "
                     "choose other places with where="
@@ -106,8 +145,82 @@ class Blocks(Step):
             blocks = [block for block in blocks if block not in failed]
         raise NothingToGrowError(f"no block can be repeated: {trial.failure}; widen the model instead")
 
+    def _grow_parallel_lists(self, blocks: list[Block], facts: BlockFacts) -> Iterator["DeepenPlan"]:
+        """Yield plans for a loop that takes from several lists at once, or that counts to a number of any name."""
+        siblings = {block.parent: facts.siblings(block.parent) for block in blocks}
+        leaders = {names[0]: parent for parent, names in reversed(siblings.items())}.values()
+        leading = [block for block in blocks if block.parent in leaders or block.path in self.where]
+        known, sources = {(block.parent, block.position): block for block in blocks}, {}
+
+        def beside(block: Block, parent: str) -> Block:
+            return known.get((parent, block.position)) or replace(block, parent=parent, identity=None)
+
+        for place, run in self._sources(leading).items():
+            for parent in siblings[place.parent]:
+                sources[beside(place, parent)] = [beside(block, parent) for block in run]
+        yield (plan := DeepenPlan.of(sources, facts, self.is_exact))
+        for each in plan.insertions:
+            for path in facts.numbers_beside(each.path):
+                yield plan.replaced(attributes=plan.attributes | {path: (len(each.names), len(each.order))})
+
+    def _sources(self, blocks: list[Block]) -> dict[Block, list[Block]]:
+        return choose_sources(blocks, choose_places(blocks, self.blocks, self.where), self.is_exact)
+
+
+class DeepenPlan(Plan):
+    kind = "blocks"
+
+    insertions: tuple[Insertion, ...]
+    # The parameters that are filled with a constant, by their new names.
+    constants: dict[str, float]
+    attributes: Attributes
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if sum(len(each.order) - len(each.names) for each in self.insertions) > MAX_LAYERS:
+            raise ValueError(f"more than {MAX_LAYERS:,} blocks are added")
+        return self
+
+    @classmethod
+    def of(cls, sources: dict[Block, list[Block]], facts: BlockFacts, is_exact: bool) -> Self:
+        """Plan copies of `sources[block]` after each block."""
+        orders: dict[str, list[int]] = {}
+        constants: dict[tuple[str, int], dict[str, float]] = {}
+        for parent in dict.fromkeys(place.parent for place in sources):
+            order = orders[parent] = []
+            after = {place.position: place for place in sources if place.parent == parent}
+            for position in range(facts.length(parent)):
+                order.append(position)
+                for block in sources[after[position]] if position in after else ():
+                    if is_exact and block.identity:
+                        own, last_norm = (
+                            {n.removeprefix(block.path): v for n, v in c.items()} for c in block.identity
+                        )
+                        # Of a post-norm block and its copies, only the last keeps the gain of its last norm.
+                        constants.setdefault((parent, len(order) - 1), {}).update(last_norm)
+                        constants[parent, len(order)] = own
+                    order.append(block.position)
+        insertions = {
+            path: Insertion(
+                path=path, names=tuple(children_of(facts.modules[path])), order=tuple(order), entries=facts.entries(orders, path)
+            )
+            for path, order in orders.items()
+        }
+        names = {path: [name for name, *_ in insertion.placed()] for path, insertion in insertions.items()}
+        return cls(
+            insertions=tuple(insertions.values()),
+            constants={
+                join(path, names[path][place]) + n: v
+                for (path, place), own in constants.items()
+                for n, v in own.items()
+            },
+            attributes=facts.counts(
+                {path: len(order) - facts.length(path) for path, order in orders.items()}
+            ),
+        )
+
     def tried(self, trial: Trial) -> float:
-        """The difference if the step passes, and infinity if not."""
+        """Verify the plan. Return the difference if it passes, and infinity if not."""
         if not trial.passes(self, found := trial.difference(self, {})):
             return math.inf
         shortage = cache_shortage(trial.model)
@@ -124,67 +237,10 @@ class Blocks(Step):
                 if any(not call.outputs or call.outputs[0].meta["path"] in asked for call in calls)
             ]
             if idle := [
-                path for path in self.added(grown) if not any(c.startswith(f"{path}.") for c in called)
+                path for path in self.change.added if not any(c.startswith(f"{path}.") for c in called)
             ]:
                 trial.failure = f"the model's code never calls {idle[0]}"
         return math.inf if idle else found
-
-    @classmethod
-    def _in_step(cls, blocks: list[Block], facts: BlockFacts, request: Request) -> Iterator[Self]:
-        """For a loop that takes from several lists at once, or that counts to a number of any name."""
-        siblings = {block.parent: facts.siblings(block.parent) for block in blocks}
-        leaders = {names[0]: parent for parent, names in reversed(siblings.items())}.values()
-        leading = [block for block in blocks if block.parent in leaders or block.path in request.where]
-        known, sources = {(block.parent, block.position): block for block in blocks}, {}
-
-        def beside(block: Block, parent: str) -> Block:
-            return known.get((parent, block.position)) or replace(block, parent=parent, identity=None)
-
-        for place, run in choose_sources(leading, choose_places(leading, request), request.is_exact).items():
-            for parent in siblings[place.parent]:
-                sources[beside(place, parent)] = [beside(block, parent) for block in run]
-        yield (step := cls._of(sources, facts, request))
-        for name, old, new, _ in step.insertions:
-            for path in facts.numbers_beside(name):
-                yield replace(step, attributes=step.attributes | {path: (len(old), len(new))})
-
-    @classmethod
-    def _of(cls, sources: dict[Block, list[Block]], facts: BlockFacts, request: Request) -> Self:
-        orders: dict[str, list[int]] = {}
-        constants: dict[tuple[str, int], dict[str, float]] = {}
-        for parent in dict.fromkeys(place.parent for place in sources):
-            order = orders[parent] = []
-            after = {place.position: place for place in sources if place.parent == parent}
-            for position in range(facts.length(parent)):
-                order.append(position)
-                for block in sources[after[position]] if position in after else ():
-                    if request.is_exact and block.identity:
-                        own, last_norm = (
-                            {n.removeprefix(block.path): v for n, v in c.items()} for c in block.identity
-                        )
-                        # Of a post-norm block and its copies, only the last keeps the gain of its last norm.
-                        constants.setdefault((parent, len(order) - 1), {}).update(last_norm)
-                        constants[parent, len(order)] = own
-                    order.append(block.position)
-        insertions = {
-            path: Insertion(
-                path, tuple(children_of(facts.modules[path])), tuple(order), facts.entries(orders, path)
-            )
-            for path, order in orders.items()
-        }
-        names = {path: [name for name, *_ in insertion.placed()] for path, insertion in insertions.items()}
-        return cls(
-            tuple(insertions.values()),
-            {
-                join(path, names[path][place]) + n: v
-                for (path, place), own in constants.items()
-                for n, v in own.items()
-            },
-            attributes=facts.counts(
-                {path: len(order) - facts.length(path) for path, order in orders.items()}
-            ),
-            seed=request.seed,
-        )
 
     def install(self, model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
         super().install(model, tensors)
@@ -218,71 +274,24 @@ class Blocks(Step):
                 entries = zip(attributes.read(holder, path), insertion.placed(), strict=True)
                 attributes.write(holder, path, [entry for entry, (*_, is_new) in entries if not is_new])
 
-    def renamed(self, name: str) -> str:
-        for insertion in self.insertions:
-            for new, old, is_new in insertion.placed() if name.startswith(insertion.path) else ():
-                if not is_new and name.startswith(prefix := f"{join(insertion.path, old)}."):
-                    return f"{join(insertion.path, new)}.{name.removeprefix(prefix)}"
-        return name
-
-    def source_of(self, name: str) -> str:
-        for insertion in self.insertions:
-            for new, old, is_new in insertion.placed() if name.startswith(insertion.path) else ():
-                if is_new and name.startswith(prefix := f"{join(insertion.path, new)}."):
-                    return self.renamed(f"{join(insertion.path, old)}.{name.removeprefix(prefix)}")
-        return name
-
-    def overwritten(self) -> list[str]:
-        return list(self.constants)
-
-    def added(self, model: nn.Module) -> list[str]:
-        return self.extended()
-
-    def extended(self) -> list[str]:
-        return [
-            join(each.path, name) for each in self.insertions for name, _, is_new in each.placed() if is_new
+    def record(self) -> Change:
+        placed = [
+            (join(each.path, name), join(each.path, old), is_new)
+            for each in self.insertions
+            for name, old, is_new in each.placed()
         ]
-
-    def describe(self) -> str:
-        return f"Added {len(self.extended())} block(s): {some(self.extended(), 8)}"
-
-    def encode(self) -> dict[str, Any]:
-        insertions = [insertion._asdict() for insertion in self.insertions]
-        return {
-            "insertions": insertions,
-            "constants": self.constants,
-            "attributes": self.attributes,
-            "seed": self.seed,
-        }
-
-    @classmethod
-    def decode(cls, data: dict[str, Any]) -> Self:
-        insertions = tuple(
-            Insertion(
-                str(each["path"]),
-                tuple(map(str, each["names"])),
-                tuple(map(count, each["order"])),
-                tuple(each["entries"]),
-            )
-            for each in data["insertions"]
+        return Change(
+            attributes=self.attributes,
+            moved={old: path for path, old, is_new in placed if not is_new and old != path},
+            added={path: old for path, old, is_new in placed if is_new},
+            overwritten=tuple(self.constants),
         )
-        for path, names, order, entries in insertions:
-            is_whole = list(dict.fromkeys(order)) == list(range(len(names))) and 0 < len(names) < len(order)
-            if not is_whole or not all(PER_BLOCK.fullmatch(entry.rpartition(".")[2]) for entry in entries):
-                raise ValueError(f"the new blocks of {path} make no sense")
-        if sum(len(each.order) - len(each.names) for each in insertions) > MAX_LAYERS:
-            raise ValueError(f"more than {MAX_LAYERS:,} blocks are added")
-        changes = {path: (old, new) for path, (old, new) in data["attributes"].items()}
-        constants = {name: float(value) for name, value in data["constants"].items()}
-        return cls(insertions, constants, attributes=changes, seed=count(data["seed"]))
 
-    def least_size(self, model: nn.Module) -> int:
-        sources = (
-            join(each.path, old) for each in self.insertions for _, old, is_new in each.placed() if is_new
-        )
-        return sum(
-            parameter.numel() for path in sources for parameter in model.get_submodule(path).parameters()
-        )
+    def without(self, names: Collection[str]) -> Self:
+        return self.replaced(attributes={path: v for path, v in self.attributes.items() if path not in names})
+
+    def describe(self, layers: Sequence[str]) -> str:
+        return f"Added {len(layers)} block(s): {some(list(layers), 8)}"
 
 
 def _copy(model: nn.Module, block: nn.Module) -> nn.Module:

@@ -1,0 +1,90 @@
+"""`grow`, its short forms `expand` and `deepen`, and its `report`."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from growkit.errors import RequestError
+from growkit.pipeline.analysis import core_of
+from growkit.pipeline.growth import Model, commit, prepare
+from growkit.pipeline.history import history_of
+from growkit.reporting.report import Report
+from growkit.steps import Step
+from growkit.steps._flags import steps_from
+from growkit.steps.deepen import Deepen
+from growkit.trace.example import Examples
+
+
+def grow(
+    model: Model,
+    example_inputs: Any,
+    steps: Step | Sequence[Step],
+    *,
+    inplace: bool = False,
+    optimizer: Any = None,
+) -> Model:
+    """Return a grown copy of the model, which computes the same function.
+
+    The steps make one growth: all of them happen or none, with one report and one record of new entries.
+
+    Args:
+        example_inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments; or a list
+            of `Example`, one for each way in which the model is called.
+        steps: Such as `[Deepen(blocks=2), Widen(channels=64)]`. Each works on the result of the one before.
+        inplace: Change the model itself, which saves memory. Grown parameters are new objects either way.
+        optimizer: Is switched to the grown model's parameters, with its state. It may be a list of several.
+
+    Raises:
+        GrowkitError: The growth is refused, and nothing has changed.
+    """
+    listed = list(steps) if isinstance(steps, list | tuple) else [steps]
+    if not listed or not all(isinstance(step, Step) for step in listed):
+        raise RequestError(f"steps must be a list such as [growkit.Widen(channels=8)]; got {steps!r:.60}")
+    growth = prepare(model, listed, Examples.of(example_inputs), inplace=inplace, saves_memory=inplace)  # type: ignore[arg-type]
+    if failed := [group.name for group in growth.report.groups if group.cause == "verification"]:
+        warnings.warn(
+            f"growkit held {len(failed)} group(s) that failed verification: {', '.join(failed)}", stacklevel=2
+        )
+    return commit(model, growth, optimizer)
+
+
+def expand(
+    model: Model,
+    example_inputs: Any,
+    channels: int | None = None,
+    *,
+    strategy: str = "widen",
+    inplace: bool = False,
+    optimizer: Any = None,
+    **options: Any,
+) -> Model:
+    """Return a wider copy of the model. This is `grow` with one `Widen`, whose options it takes.
+
+    With `strategy="lateral"` it puts a parallel layer beside each layer, and with "depth" a new one after each.
+    """
+    steps = steps_from(strategy, channels=channels, **options)
+    return grow(model, example_inputs, steps, inplace=inplace, optimizer=optimizer)
+
+
+def deepen(
+    model: Model,
+    example_inputs: Any,
+    blocks: int | None = None,
+    *,
+    inplace: bool = False,
+    optimizer: Any = None,
+    **options: Any,
+) -> Model:
+    """Return a copy of the model with more blocks. This is `grow` with one `Deepen`, whose options it takes."""
+    return grow(model, example_inputs, Deepen(blocks=blocks, **options), inplace=inplace, optimizer=optimizer)
+
+
+def report(model: nn.Module) -> Report:
+    """Return the report of the growth that made this model."""
+    history = history_of(core_of(model))
+    if history is None or history.report is None:
+        raise RequestError("this model did not come from growkit; pass the model that grow or expand returned")
+    return Report.from_dict(history.report)

@@ -1,0 +1,64 @@
+"""The record of what a growth changes. It is the same for every kind of growth."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from growkit.plan.resizing import Resizing
+from growkit.torch_private import children_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(Resizing):
+    """The optimizer, `carry`, `new_entries`, storage and the report read this, and know no kind by name.
+
+    A path names a module or a single tensor. Unless a comment says otherwise, it is from after the change.
+    """
+
+    # The old path and the new one of each thing that moves.
+    moved: dict[str, str] = field(default_factory=dict)
+    # Each new thing, with the old path of what it starts as a copy of, or None.
+    added: dict[str, str | None] = field(default_factory=dict)
+    # Layers that get a new last child, and a forward hook that calls it.
+    hooked: tuple[str, ...] = ()
+    # Tensors that get new values and keep their shape.
+    overwritten: tuple[str, ...] = ()
+
+    @property
+    def layers(self) -> list[str]:
+        """What the report lists as new, or as extended."""
+        return [*self.added, *self.hooked]
+
+    def renamed(self, name: str) -> str:
+        """The name after the change of what was called `name` before."""
+        return _translated(name, self.moved) or name
+
+    def origin(self, name: str) -> str:
+        """The name before the change of what is now called `name`, or of what that is a copy of."""
+        return _translated(name, self.added) or _translated(name, {b: a for a, b in self.moved.items()}) or name
+
+    def source_of(self, name: str) -> str:
+        """The tensor that a new one is a copy of, or else the name itself."""
+        return self.renamed(old) if (old := _translated(name, self.added)) else name
+
+    def added_parameters(self, model: nn.Module) -> list[str]:
+        """The wholly new parameters of a model whose latest change this is."""
+        children = [f"{path}.{list(children_of(model.get_submodule(path)))[-1]}" for path in self.hooked]
+        paths = tuple(f"{path}." for path in (*self.added, *children))
+        return [name for name, _ in model.named_parameters() if f"{name}.".startswith(paths)]
+
+
+def renamed_by(changes: Sequence[Change], name: str) -> str:
+    """The name after all of the changes."""
+    for change in changes:
+        name = change.renamed(name)
+    return name
+
+
+def _translated(name: str, paths: Mapping[str, str | None]) -> str | None:
+    """Replace the longest beginning of a dotted name that is a key of `paths`. None if there is none."""
+    path = name
+    while path and path not in paths:
+        path = path.rpartition(".")[0]
+    return other + name.removeprefix(path) if (other := paths.get(path)) else None
