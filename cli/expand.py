@@ -1,5 +1,6 @@
 """`growkit expand`."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from growkit.errors import RequestError
 
 
 class _WithSteps(Command):
-    """The kinds of growth declare flags and import torch, so they are loaded only once this command is chosen."""
+    """The kinds of growth declare flags and import torch, so they load only once this command is chosen."""
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:
         from growkit.cli.step_flags import step_flags
@@ -44,7 +45,9 @@ class _WithSteps(Command):
     help="A .safetensors file, a new folder, or a training checkpoint.",
 )
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")
-@click.option("--dry-run", is_flag=True, help="Plan, verify and report, with the resulting size; write nothing.")
+@click.option(
+    "--dry-run", is_flag=True, help="Plan, verify and report, with the resulting size; write nothing."
+)
 @click.pass_context
 def expand(context: click.Context, source: str, output: Path | None, dry_run: bool, **options: Any) -> None:
     """Grow the model in SOURCE: a checkpoint file, a model folder or a hub id.
@@ -58,15 +61,19 @@ def expand(context: click.Context, source: str, output: Path | None, dry_run: bo
     from growkit.steps._flags import kinds_in_order, steps_from
 
     job = {key: options.pop(key) for key in ("model", "shapes", "dtype", "force")}
-    given = {k: v for k, v in options.items() if context.get_parameter_source(k) is not ParameterSource.DEFAULT}
+    given = {
+        k: v for k, v in options.items() if context.get_parameter_source(k) is not ParameterSource.DEFAULT
+    }
+    flags = {flag.name: flag.opts[-1] for flag in context.command.get_params(context)}
     amounts = [name for kind in kinds_in_order() for name in kind.amounts]
     if given.get("strategy", "widen") == "widen" and given.keys().isdisjoint(amounts):
-        flags = [flag.opts[-1] for flag in context.command.get_params(context) if flag.name in amounts]
-        raise click.UsageError(f"say how much to grow: {', '.join(flags)}")
+        raise click.UsageError(f"say how much to grow: {', '.join(flags[name] for name in amounts)}")
     try:
         steps = steps_from(**given)
     except RequestError as error:
-        raise click.UsageError(str(error)) from error
+        problem, *rest = str(error).partition(";")
+        problem = re.sub(r"\w+", lambda word: flags[word[0]] if word[0] in given else word[0], problem)
+        raise click.UsageError("".join([problem, *rest])) from error
     with showing_growth():
         result = expand_source(source, steps, output, dry_run=dry_run, **job)
     show(result.report)

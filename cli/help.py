@@ -18,7 +18,7 @@ class Command(click.Command):
         title = "Options"
         for option in self.get_params(context):
             title = self.headings.get(str(option.name), title)
-            if record := option.get_help_record(context):
+            if isinstance(option, click.Option) and (record := option.get_help_record(context)):
                 groups.setdefault("Options" if option.name == "help" else title, []).append(record)
         for title, records in groups.items():
             with formatter.section(title):

@@ -28,7 +28,7 @@ def step_flags() -> dict[str, list[click.Parameter]]:
     strategy = click.Option(
         ["--strategy"],
         type=click.Choice(strategies(), case_sensitive=False),
-        help="Instead of widening, lateral puts a parallel layer beside each layer, and depth a new one after each.",
+        help="Instead of widening, lateral puts a layer beside each layer, and depth one after each.",
     )
     return {**sections, "How": [strategy, *shared]}
 
@@ -43,7 +43,10 @@ def _plain_type(annotation: Any) -> Any:
 def _flag(name: str, fields: Sequence[FieldInfo]) -> click.Option:
     flag = next((each for each in fields[0].metadata if isinstance(each, Flag)), Flag())
     kind, word = _plain_type(fields[0].annotation), flag.name or name.replace("_", "-")
-    settings: dict[str, Any] = {"multiple": get_origin(kind) is tuple and flag.is_repeated, "metavar": flag.metavar}
+    settings: dict[str, Any] = {
+        "multiple": get_origin(kind) is tuple and flag.is_repeated,
+        "metavar": flag.metavar,
+    }
     if kind is bool:
         word, settings["is_flag"] = f"{word}/--no-{word}" if fields[0].default else word, True
     elif get_origin(kind) is Literal:
@@ -59,4 +62,6 @@ def _flag(name: str, fields: Sequence[FieldInfo]) -> click.Option:
             raise click.BadParameter(str(error)) from error
 
     text = " ".join(dict.fromkeys(str(field.description) for field in fields))
-    return click.Option([name, *filter(None, [flag.short]), f"--{word}"], callback=parsed, help=text, **settings)
+    return click.Option(
+        [name, *filter(None, [flag.short]), f"--{word}"], callback=parsed, help=text, **settings
+    )

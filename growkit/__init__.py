@@ -7,10 +7,8 @@ from growkit.errors import GrowkitError
 
 if TYPE_CHECKING:
     from growkit.api.carry import carry
-    from growkit.api.grow import deepen, expand, grow, report
-    from growkit.steps.deepen import Deepen
-    from growkit.steps.widen import Widen
     from growkit.api.freezing import freeze_old, new_entries
+    from growkit.api.grow import deepen, expand, grow, report
     from growkit.api.schedule import GrowthSchedule
     from growkit.api.storage import load, save
     from growkit.couple.custom import register_rule
@@ -18,23 +16,25 @@ if TYPE_CHECKING:
     from growkit.sparse.projected import ProjectedSparseGrow
     from growkit.sparse.routed import RoutedSparseGrow
     from growkit.sparse.sparsegrow import SparseGrow
+    from growkit.steps.deepen import Deepen
+    from growkit.steps.widen import Widen
     from growkit.trace.example import Example
 
 __all__ = [
     "Deepen",
-    "Widen",
-    "grow",
     "Example",
     "GrowkitError",
     "GrowthSchedule",
     "ProjectedSparseGrow",
     "RoutedSparseGrow",
     "SparseGrow",
+    "Widen",
     "analyze",
     "carry",
     "deepen",
     "expand",
     "freeze_old",
+    "grow",
     "load",
     "new_entries",
     "register_rule",

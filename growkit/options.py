@@ -16,9 +16,9 @@ _WANTED = {
     "int_type": "a whole number",
     "float_type": "a number",
     "bool_type": "true or false",
-    "greater_than": "above {gt:,}",
-    "greater_than_equal": "at least {ge:,}",
-    "less_than_equal": "within the limit of {le:,}",
+    "greater_than": "above {gt:,.12g}",
+    "greater_than_equal": "at least {ge:,.12g}",
+    "less_than_equal": "within the limit of {le:,.12g}",
 }
 
 
@@ -67,7 +67,10 @@ def unknown(what: str, word: Any, choices: Iterable[str]) -> str:
 
 def explain(error: ValidationError, kind: type[BaseModel]) -> str:
     """Put pydantic's first finding in a user's words."""
-    found, fields = error.errors()[0], {field.alias or name: field for name, field in kind.model_fields.items()}
+    found, fields = (
+        error.errors()[0],
+        {field.alias or name: field for name, field in kind.model_fields.items()},
+    )
     if found["type"] == "value_error":
         return str(found["ctx"]["error"])
     key, value = str(found["loc"][0]), found["input"]

@@ -40,7 +40,7 @@ def carry(model: nn.Module, tensors: Any, fill: float | str = 0) -> Any:
     core = core_of(model)
     history = history_of(core)
     if history is None or not history.plans:
-        raise RequestError("this model has not been grown; pass the model that grow, expand or deepen returned")
+        raise RequestError("this model has not been grown; pass the model that grow or expand returned")
     if isinstance(fill, str) and fill != "weights":
         raise RequestError(f'fill must be a number or "weights", not {fill!r}')
     if isinstance(tensors, Mapping):
@@ -92,12 +92,16 @@ def _carried(
     added = [name for name, slabs in history.new_slabs(model).items() if not slabs] if given else []
     buffers = dict(model.named_buffers())
     if not buffers.keys().isdisjoint(values):
-        modules = [renamed_by(changes[n:], path) for n, change in enumerate(changes, 1) for path in change.added]
+        modules = [
+            renamed_by(changes[n:], path) for n, change in enumerate(changes, 1) for path in change.added
+        ]
         inside = tuple(f"{path}." for path in (*modules, *(name.rpartition(".")[0] for name in added)))
         added += [name for name in model.state_dict() if name in buffers and name.startswith(inside)]
     like = next((tensor for tensor in values.values() if tensor.is_floating_point()), None)
     for name in added:
-        value = current[name].detach().to(current[name] if like is None or name in buffers else like, copy=True)
+        value = (
+            current[name].detach().to(current[name] if like is None or name in buffers else like, copy=True)
+        )
         carried.setdefault(prefix + name, value if isinstance(fill, str) else value.fill_(fill))
     return carried
 

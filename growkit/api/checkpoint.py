@@ -19,7 +19,6 @@ from growkit.integrations.transformers import StockLoaderWarning, has_config
 from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.growth import Growth, commit, prepare
-from growkit.trace.example import Examples
 from growkit.progress import announce
 from growkit.reporting.report import Report
 from growkit.sources import saving, sharded
@@ -32,6 +31,7 @@ from growkit.sources.weights import shards_of
 from growkit.steps import Step
 from growkit.store.files import claimed, is_pickle, is_safetensors
 from growkit.store.readers import kind_in
+from growkit.trace.example import Examples
 from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
 
 
@@ -98,7 +98,9 @@ def expand_source(
         growth.report.notes.append("one file has no room for a tokenizer or the folder's other files")
     own_class = ", model=<your model at its original size>" if model and is_factory(model) else ""
     loader = stock_loader(core, output) if is_native else f"growkit.load({str(output)!r}{own_class})"
-    stored = {id(tensor): tensor for tensor in core.state_dict(keep_vars=True).values() if torch.is_tensor(tensor)}
+    stored = {
+        id(tensor): tensor for tensor in core.state_dict(keep_vars=True).values() if torch.is_tensor(tensor)
+    }
     return Result(growth.report, output, loader, sum(t.numel() * t.itemsize for t in stored.values()))
 
 

@@ -15,6 +15,7 @@ from growkit.reporting.report import Report
 from growkit.steps import Step
 from growkit.steps._flags import steps_from
 from growkit.steps.deepen import Deepen
+from growkit.steps.widen import Widen
 from growkit.trace.example import Examples
 
 
@@ -56,16 +57,29 @@ def expand(
     example_inputs: Any,
     channels: int | None = None,
     *,
+    ratio: float | None = None,
+    parameters: int | None = None,
+    multiple_of: int = 1,
+    outputs: int = 0,
+    labels: Sequence[str] = (),
+    inputs: int = 0,
     strategy: str = "widen",
+    init: str = "preserve",
+    seed: int = 0,
+    only: str | Sequence[str] = (),
+    skip: str | Sequence[str] = (),
+    native: bool = True,
+    strict: bool = False,
     inplace: bool = False,
     optimizer: Any = None,
-    **options: Any,
+    batches: Iterable[Any] | None = None,
+    loss: Callable[[nn.Module, Any], torch.Tensor] | None = None,
 ) -> Model:
     """Return a wider copy of the model. This is `grow` with one `Widen`, whose options it takes.
 
-    With `strategy="lateral"` it puts a parallel layer beside each layer, and with "depth" a new one after each.
+    With `strategy="lateral"` it puts a new layer beside each layer, and with "depth" one after each.
     """
-    steps = steps_from(strategy, channels=channels, **options)
+    steps = steps_from(strategy, **_options_of(Widen, locals()))
     return grow(model, example_inputs, steps, inplace=inplace, optimizer=optimizer)
 
 
@@ -74,17 +88,28 @@ def deepen(
     example_inputs: Any,
     blocks: int | None = None,
     *,
+    where: str | Sequence[str] = "even",
+    init: str = "preserve",
+    only: str | Sequence[str] = (),
+    skip: str | Sequence[str] = (),
+    strict: bool = False,
     inplace: bool = False,
     optimizer: Any = None,
-    **options: Any,
 ) -> Model:
-    """Return a copy of the model with more blocks. This is `grow` with one `Deepen`, whose options it takes."""
-    return grow(model, example_inputs, Deepen(blocks=blocks, **options), inplace=inplace, optimizer=optimizer)
+    """Return a deeper copy of the model. This is `grow` with one `Deepen`, whose options it takes."""
+    step = Deepen(**_options_of(Deepen, locals()))
+    return grow(model, example_inputs, step, inplace=inplace, optimizer=optimizer)
+
+
+def _options_of(kind: type[Step], arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name in kind.model_fields}
 
 
 def report(model: nn.Module) -> Report:
     """Return the report of the growth that made this model."""
     history = history_of(core_of(model))
     if history is None or history.report is None:
-        raise RequestError("this model did not come from growkit; pass the model that grow or expand returned")
+        raise RequestError(
+            "this model did not come from growkit; pass the model that grow or expand returned"
+        )
     return Report.from_dict(history.report)

@@ -13,11 +13,11 @@ from growkit.couple.coupler import whole_module_types
 from growkit.errors import NothingToGrowError, RequestError, some
 from growkit.integrations import trainers
 from growkit.integrations.wrappers import copy_in, reduce_all_but, unwrap
+from growkit.options import whole
 from growkit.pipeline.analysis import core_of
 from growkit.plan.blocks import find_blocks
-from growkit.options import whole
-from growkit.steps.deepen import Deepen
 from growkit.plan.stages import STAGES, Entry, check_stages, entries_for
+from growkit.steps.deepen import Deepen
 from growkit.torch_private import children_of
 from growkit.trace.example import Examples
 from growkit.trace.explore import trace_model
@@ -68,7 +68,7 @@ class GrowthSchedule:
         with restoring(core := self._core):
             examples = promote(core, Examples.of(example_inputs))
             trace = trace_model(core, examples, whole_module_types())
-            step = Deepen(blocks=1, only=only, skip=skip)
+            step = Deepen.model_validate({"blocks": 1, "only": only, "skip": skip})
             found = find_blocks(trace, step.only, step.skip)
             self._forms = skippable(core, examples, trace, found)
             # A post-norm block stops being the identity once the norm before it has trained.

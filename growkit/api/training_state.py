@@ -14,12 +14,12 @@ from torch import nn
 
 from growkit.api.carry import carry
 from growkit.errors import CheckpointError, refusing
+from growkit.plan.change import Change
 from growkit.sources import saving
 from growkit.sources.differences import same_weights
 from growkit.sources.pickles import unpickle
 from growkit.sources.stored_optimizer import StoredOptimizer, candidates_for, is_optimizer_state
 from growkit.sources.weights import RECORD_KEY, read_json, read_weights
-from growkit.plan.change import Change
 from growkit.store.files import atomic
 from growkit.store.metadata import Tensors
 from growkit.trace import attributes

@@ -1,4 +1,4 @@
-"""The two halves of a growth: prove every step while the model stays as it is, then put them all into effect."""
+"""The two halves of a growth: prove every step while the model stays as it is, then commit them all."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace

@@ -19,7 +19,7 @@ _VERSION = 1
 
 
 def slabs_of(change: Change, model: nn.Module, earlier: Slabs) -> Slabs:
-    """List the new entries of a model after a change. `earlier` are those of the same growth's steps so far."""
+    """List the new entries of a model after a change. `earlier` are those of the growth's steps so far."""
     slabs = {change.renamed(name): own for name, own in earlier.items()}
     for name, growth in change.tensors.items():
         if growth.axes and slabs.get(name) != []:

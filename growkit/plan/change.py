@@ -36,7 +36,9 @@ class Change(Resizing):
 
     def origin(self, name: str) -> str:
         """The name before the change of what is now called `name`, or of what that is a copy of."""
-        return _translated(name, self.added) or _translated(name, {b: a for a, b in self.moved.items()}) or name
+        return (
+            _translated(name, self.added) or _translated(name, {b: a for a, b in self.moved.items()}) or name
+        )
 
     def source_of(self, name: str) -> str:
         """The tensor that a new one is a copy of, or else the name itself."""

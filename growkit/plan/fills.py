@@ -17,11 +17,11 @@ from growkit.couple.holds import Cause, Hold, place
 from growkit.couple.layout import Dim, dims
 from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Role, Value
 from growkit.plan.demands import Demands, carriers
-from growkit.plan.widening import Widening
 from growkit.plan.rescale import Rescaling
 from growkit.plan.resizing import DRAWN, Fill
 from growkit.plan.standardised import copied_span, standardised_weight
 from growkit.plan.stream_scale import writer_scales
+from growkit.plan.widening import Widening
 
 _PARAMETER_FILLS = {
     Role.DENSE: Fill.RANDOM,

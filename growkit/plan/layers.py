@@ -84,19 +84,17 @@ def _output_writers(trace: Trace) -> set[str]:
     return {value.node.meta["module"] for value in found if value.node}
 
 
-def choose_layers(model: nn.Module, trace: Trace, only: Sequence[str], skip: Sequence[str], hidden_only: bool) -> tuple[str, ...]:
+def choose_layers(
+    model: nn.Module, trace: Trace, only: Sequence[str], skip: Sequence[str], hidden_only: bool
+) -> tuple[str, ...]:
     """Every dense layer but the shortcuts and, if `hidden_only`, those whose channels must not be mixed."""
     layers, shortcuts = _dense_layers(model, trace), _shortcuts(trace)
-    chosen = matching(only, layers) or {
-        p for p, nodes in layers.items() if not shortcuts.intersection(nodes)
-    }
+    chosen = matching(only, layers) or {p for p, nodes in layers.items() if not shortcuts.intersection(nodes)}
     chosen -= matching(skip, layers)
     if hidden_only and not only:
         buffers = dict(model.named_buffers())
         chosen -= _output_writers(trace)
         chosen -= {path for path in chosen if any(orders_channels(node, buffers) for node in layers[path])}
     if not chosen:
-        raise NothingToGrowError(
-            "no linear or convolutional layer is left to grow; change only= or skip="
-        )
+        raise NothingToGrowError("no linear or convolutional layer is left to grow; change only= or skip=")
     return tuple(path for path in layers if path in chosen)

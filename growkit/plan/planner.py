@@ -27,11 +27,11 @@ from growkit.plan.detection import with_new_classes
 from growkit.plan.fills import Fills
 from growkit.plan.interface import open_inputs, open_outputs
 from growkit.plan.patterns import matching
-from growkit.plan.widening import Widening
 from growkit.plan.resizing import Resizing
 from growkit.plan.runs import interface_growth, tensor_growth
 from growkit.plan.settings import restated
 from growkit.plan.standardised import standardised_weight
+from growkit.plan.widening import Widening
 from growkit.trace.attributes import join
 from growkit.trace.graph import Trace
 

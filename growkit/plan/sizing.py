@@ -10,8 +10,8 @@ from growkit.errors import RequestError
 from growkit.integrations.transformers import has_config
 from growkit.limits import MAX_AMOUNT
 from growkit.plan.planner import Planner, first_plan
-from growkit.plan.widening import Widening
 from growkit.plan.resizing import Resizing
+from growkit.plan.widening import Widening
 from growkit.trace.graph import Trace
 from growkit.trace.tensors import count_parameters
 

@@ -8,7 +8,7 @@ from growkit.reporting.report import GroupChange, Report
 
 
 def merged(reports: Sequence[Report], changes: Sequence[Change]) -> Report:
-    """Join the reports of consecutive steps. Layers get the names that they have after the last of `changes`."""
+    """Join the reports of consecutive steps. Layers get the names that they have after all `changes`."""
     groups: dict[str, GroupChange] = {}
     layers: list[str] = []
     unchanged: dict[str, str] | None = None

@@ -51,7 +51,7 @@ class Report:
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> Report:
-        """Read a report as a model carries it. One that was pickled by release 0.2 or before has fewer names."""
+        """Read a report as a model carries it. Releases up to 0.2 pickled groups with another key."""
         groups = [GroupChange(*group.values()) for group in data["groups"]]
         return Report(**{"is_exact": data["init"] not in ("random", "copy"), **data, "groups": groups})
 

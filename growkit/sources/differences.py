@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from growkit.errors import Attempt
+from growkit.plan.change import Change, renamed_by
 from growkit.sources import layers
 from growkit.sources.edits import Edits, is_setting, module_at
 from growkit.sources.examples import example_for
-from growkit.plan.change import Change, renamed_by
 from growkit.torch_private import buffers_of, children_of, forward_hooks_of, is_persistent, pre_hooks_of
 from growkit.trace import attributes
 from growkit.trace.attributes import join
@@ -185,7 +185,9 @@ def edits_to_grown_parts(model: nn.Module, changes: Sequence[Change]) -> Edits:
             edits.outdated.append(path)
             if path in numbers and not path.endswith("num_labels"):
                 edits.settings[path] = numbers[path]
-    for path in (renamed_by(changes[n:], path) for n, change in enumerate(changes, 1) for path in change.hooked):
+    for path in (
+        renamed_by(changes[n:], path) for n, change in enumerate(changes, 1) for path in change.hooked
+    ):
         if (layer := module_at(model, path)) is None or not forward_hooks_of(layer):
             edits.outdated.append(path)
             replaced.append(path)

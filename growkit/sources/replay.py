@@ -11,9 +11,9 @@ from growkit.apply.modules import recompute_weights
 from growkit.apply.tensors import carry_tensor, grow_tensor
 from growkit.errors import CheckpointError, first_line, some
 from growkit.limits import MAX_AMOUNT
+from growkit.plan.change import Change
 from growkit.sources.edits import Edits
 from growkit.sources.weights import spellings
-from growkit.plan.change import Change
 from growkit.steps import Plan
 from growkit.store.metadata import Tensors
 from growkit.torch_private import load_current_state
@@ -39,8 +39,12 @@ def replay(
     for plan in plans:
         with refusing_misfits("growth"):
             if edits and (is_tolerant or edits.encode()):
-                misfits = [name for name in _misfits(model, plan.change) if is_tolerant or edits.excuses(name)]
-                plan = plan.without({*misfits, *(path for path in plan.change.hooked if path in edits.outdated)})
+                misfits = [
+                    name for name in _misfits(model, plan.change) if is_tolerant or edits.excuses(name)
+                ]
+                plan = plan.without(
+                    {*misfits, *(path for path in plan.change.hooked if path in edits.outdated)}
+                )
                 passed_over += misfits
             _check_attributes(model, change := plan.change)
             _check_total(_copied_size(model, change), stored)

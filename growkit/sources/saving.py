@@ -118,7 +118,10 @@ def _write_file(
             edits = rebuilding.edits_of(model, history, state)
             rebuilding.check(model, *written(history, edits), is_known=history.confirmed)
             return
-    written(replace(history, architecture=None), edits_to_grown_parts(model, [plan.change for plan in history.plans]))
+    written(
+        replace(history, architecture=None),
+        edits_to_grown_parts(model, [plan.change for plan in history.plans]),
+    )
 
 
 def _state(model: nn.Module) -> Tensors:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
+from growkit.plan.change import Change
 from growkit.plan.patterns import matching
 from growkit.sparse.gate import Gate
 from growkit.sparse.pruner import Pruner, cutoff
 from growkit.sparse.statistics import keep_statistics, tracking_norms
-from growkit.plan.change import Change
 
 
 class Freezer:

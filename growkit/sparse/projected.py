@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 
 from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
+from growkit.pipeline.growth import Growth
 from growkit.plan.resizing import Fill, TensorGrowth
 from growkit.sparse import ridge
 from growkit.sparse.gate import Gate, State, along
 from growkit.sparse.growth import Shortage
 from growkit.sparse.sparsegrow import SparseGrow, check_number
 from growkit.sparse.statistics import estimate_statistics, inputs_of, tracking_norms
-from growkit.pipeline.growth import Growth
 from growkit.trace.example import Example, Examples
 from growkit.trace.restore import restoring
 

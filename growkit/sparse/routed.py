@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from growkit.apply.tensors import carry_tensor, seeded
 from growkit.errors import RequestError
+from growkit.pipeline.growth import Growth
 from growkit.plan.resizing import Fill
 from growkit.sparse.gate import State, along, section
 from growkit.sparse.routed_model import FIRST_TASK, FREE, SHARED, RoutedModel, Routes
 from growkit.sparse.router_fit import ROUTERS, RouterFit
 from growkit.sparse.sparsegrow import SparseGrow, check_number
-from growkit.pipeline.growth import Growth
 from growkit.trace.example import Examples
 from growkit.trace.tensors import named_tensors
 

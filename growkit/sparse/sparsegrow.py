@@ -16,6 +16,8 @@ from growkit.apply.copying import copy_with
 from growkit.apply.tensors import seeded
 from growkit.errors import RequestError
 from growkit.pipeline.analysis import core_of
+from growkit.pipeline.growth import Growth
+from growkit.plan.change import Change
 from growkit.reporting.report import Report
 from growkit.sparse import storage
 from growkit.sparse.freezing import Freezer
@@ -29,8 +31,6 @@ from growkit.sparse.statistics import (
     thaw_statistics,
 )
 from growkit.sparse.thresholds import Thresholds
-from growkit.pipeline.growth import Growth
-from growkit.plan.change import Change
 from growkit.trace.example import Examples
 
 _PAPER_ALPHA = 1e-4

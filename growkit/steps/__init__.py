@@ -1,4 +1,4 @@
-"""The kinds of growth. Each public file here defines a `Step` and its `Plan`, and nothing else knows of them."""
+"""The kinds of growth. Each public file here defines a `Step` and its `Plan`."""
 
 import pkgutil
 from importlib import import_module

@@ -44,7 +44,7 @@ def steps_from(strategy: str = "widen", **options: Any) -> list[Step]:
         for index in [i for i in owners if _takes(kinds[i], name, value)] or owners[-1:]:
             shares[index][name] = value
     steps = [kind(**share) for kind, share in zip(kinds, shares, strict=True)]
-    return steps if len(steps) == 1 else [_SharingPatterns(step) for step in steps]
+    return steps if len(steps) == 1 else [_SharingPatterns(step=step) for step in steps]
 
 
 def _is_default(name: str, value: Any) -> bool:
@@ -70,7 +70,9 @@ class _SharingPatterns(Step):
         fields = {name: value for name, value in self.step if name in ("only", "skip")}
         yield self.step.model_copy(update={n: self._adapted(v, model, earlier) for n, v in fields.items()})
 
-    def _adapted(self, patterns: Sequence[str], model: nn.Module, earlier: Sequence[Change]) -> tuple[str, ...]:
+    def _adapted(
+        self, patterns: Sequence[str], model: nn.Module, earlier: Sequence[Change]
+    ) -> tuple[str, ...]:
         modules = walk(model)
         if self.step.kind == "deepen":
             # A pattern for the layers inside blocks is meant for the other steps.
@@ -78,7 +80,9 @@ class _SharingPatterns(Step):
             blocks = [join(p, name) for p, module in modules if p in lists for name in children_of(module)]
             return tuple(pattern for pattern in patterns if any(matches(pattern, block) for block in blocks))
         origins = {path: reduce(lambda name, c: c.origin(name), earlier[::-1], path) for path, _ in modules}
-        owners = {path for path, module in modules if next(module.parameters(recurse=False), None) is not None}
+        owners = {
+            path for path, module in modules if next(module.parameters(recurse=False), None) is not None
+        }
         adapted: list[str] = []
         for pattern in patterns:
             meant = [path for path, origin in origins.items() if matches(pattern, origin)]

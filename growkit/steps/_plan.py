@@ -21,7 +21,7 @@ Attributes = dict[str, tuple[Any, Any]]
 
 
 class Plan(BaseModel):
-    """The base class of plans. The fields are the stored form, and their types check it: a file is not trusted.
+    """The base class of plans. The fields are the stored form, and their types check what a file has.
 
     A subclass sets `kind`, and implements `record`. If it does more than resize, it extends `install`.
     """
@@ -51,7 +51,7 @@ class Plan(BaseModel):
         resize(model, self.change, tensors)
 
     def describe(self, layers: Sequence[str]) -> str:
-        """Return the report's line. `layers` are `change.layers`, under the names that they have in the end."""
+        """Return the report's line. `layers` are `change.layers`, under their final names."""
         return ""
 
     def without(self, names: Collection[str]) -> Self:

@@ -19,7 +19,9 @@ STEPS: dict[str, type[Step]] = {}
 
 # Options that several kinds have. The command gives such a flag to each step that takes it.
 Seed = Annotated[Whole, Field(ge=0, description="Seeds the new weights.")]
-Only = Annotated[Texts, Flag("PATTERN"), Field(description="Grow only these blocks, or what these layers write.")]
+Only = Annotated[
+    Texts, Flag("PATTERN"), Field(description="Grow only these blocks, or what these layers write.")
+]
 Skip = Annotated[Texts, Flag("PATTERN"), Field(description="Leave these blocks and layers as they are.")]
 Strict = Annotated[bool, Field(description="Refuse if a part fails verification, instead of leaving it out.")]
 
@@ -63,7 +65,7 @@ class Step(BaseModel):
     def parts(self, model: nn.Module, earlier: Sequence[Change]) -> Iterator[Step]:
         """Yield the simpler steps that this one is made of.
 
-        Whenever the generator goes on, `model` has been through all steps so far, and `earlier` lists their changes.
+        Whenever the generator goes on, `model` has been through the `earlier` changes, which are all so far.
         """
         yield self
 

@@ -99,7 +99,8 @@ class Deepen(Step):
         Field(min_length=1, description="even (the default), end, stages, or the name of a block to follow."),
     ] = ("even",)
     init: Annotated[
-        Literal["preserve", "copy"], Field(description="How new weights start; preserve by default. copy stacks blocks, which changes the function.")
+        Literal["preserve", "copy"],
+        Field(description="How new weights start (preserve). copy stacks blocks, and is not exact."),
     ] = "preserve"
     only: Only = ()
     skip: Skip = ()
@@ -116,7 +117,7 @@ class Deepen(Step):
         return self.init == "preserve"
 
     def prove(self, trial: Trial) -> Proof:
-        """Choose the blocks to copy. Those whose copies turn out not to be exact, or not to run, are passed over."""
+        """Choose the blocks to copy. Those whose copies are not exact, or do not run, are passed over."""
         facts = BlockFacts(trial.model)
         blocks = find_blocks(trial.trace, self.only, self.skip, self.is_exact)
         while blocks:
@@ -132,7 +133,9 @@ class Deepen(Step):
             for joint in self._grow_parallel_lists(blocks, facts):
                 if joint != plan and (found := joint.tried(trial)) < math.inf:
                     return trial.proof(joint, {}, found)
-            alone = ((place, DeepenPlan.of({place: run}, facts, self.is_exact)) for place, run in sources.items())
+            alone = (
+                (place, DeepenPlan.of({place: run}, facts, self.is_exact)) for place, run in sources.items()
+            )
             failed = [
                 place for place, single in alone if len(sources) == 1 or single.tried(trial) == math.inf
             ]
@@ -146,7 +149,7 @@ class Deepen(Step):
         raise NothingToGrowError(f"no block can be repeated: {trial.failure}; widen the model instead")
 
     def _grow_parallel_lists(self, blocks: list[Block], facts: BlockFacts) -> Iterator["DeepenPlan"]:
-        """Yield plans for a loop that takes from several lists at once, or that counts to a number of any name."""
+        """Yield plans for a loop that takes from several lists at once, or counts to a stored number."""
         siblings = {block.parent: facts.siblings(block.parent) for block in blocks}
         leaders = {names[0]: parent for parent, names in reversed(siblings.items())}.values()
         leading = [block for block in blocks if block.parent in leaders or block.path in self.where]
@@ -202,7 +205,10 @@ class DeepenPlan(Plan):
                     order.append(block.position)
         insertions = {
             path: Insertion(
-                path=path, names=tuple(children_of(facts.modules[path])), order=tuple(order), entries=facts.entries(orders, path)
+                path=path,
+                names=tuple(children_of(facts.modules[path])),
+                order=tuple(order),
+                entries=facts.entries(orders, path),
             )
             for path, order in orders.items()
         }

@@ -21,7 +21,7 @@ class DepthPlan(LayersPlan):
     child = "a hidden layer"
     place = "after"
 
-    # By layer, the axes on which the new kernel has one tap, so that a causal model stays causal.
+    # By layer, the axes on which the new kernel has one tap, to keep a causal model causal.
     pointwise: dict[str, tuple[Count, ...]] = Field(default_factory=dict)
 
     def make(self, path: str, layer: Any, generator: torch.Generator) -> nn.Module:
@@ -53,4 +53,6 @@ class Depth(AddLayers):
     def plan(self, trial: Trial) -> LayersPlan:
         plan, causal = super().plan(trial), causal_axes(trial.trace.graph, dict(trial.model.named_buffers()))
         ranks = {p: parameters_of(trial.model.get_submodule(p))["weight"].ndim - 2 for p in plan.layers}
-        return plan.replaced(pointwise={p: sorted(causal[rank]) for p, rank in ranks.items() if causal.get(rank)})
+        return plan.replaced(
+            pointwise={p: sorted(causal[rank]) for p, rank in ranks.items() if causal.get(rank)}
+        )

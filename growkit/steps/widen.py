@@ -5,7 +5,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from decimal import Decimal
 from functools import partial
 from typing import Annotated, Any, Literal, Self
@@ -47,7 +47,7 @@ _Positive = Annotated[Whole, Field(ge=1, le=MAX_AMOUNT)]
 
 
 def _parse_total(text: str) -> int:
-    """Read 200M or 1.5B. A comma may only separate thousands: 1,5B is 1.5 billion to some and 15 to others."""
+    """Read 200M or 1.5B. A comma may only separate thousands, since 1,5B can be read in two ways."""
     form = r"(\d{1,3}(?:,\d{3})+|\d[\d_]{0,20}(?:\.\d{1,9})?(?:e\d{1,2})?) ?([kmbgt]?)"
     if not (match := re.fullmatch(form, text.strip().lower(), re.ASCII)):
         raise RequestError(f"{text!r} is not a number such as 200M, 1.5B or 3,000,000")
@@ -91,7 +91,7 @@ class Widen(Step):
         _Positive | None, Flag(short="-n"), Field(description="Channels to add to each hidden group.")
     ] = None
     ratio: Annotated[
-        Annotated[float, Field(gt=1, le=MAX_AMOUNT)] | None,
+        Annotated[float, Field(gt=1, le=MAX_AMOUNT, allow_inf_nan=False)] | None,
         Field(description="Instead of --channels: the new width over the old, such as 1.5."),
     ] = None
     parameters: Annotated[
@@ -101,7 +101,9 @@ class Widen(Step):
     ] = None
     multiple_of: Annotated[_Positive, Field(description="Round new widths up to a multiple.")] = 1
     outputs: Annotated[_Amount, Field(description="Output classes or channels to add.")] = 0
-    labels: Annotated[Texts, Flag("A,B", parse=_parse_labels), Field(description="Named classes to add.")] = ()
+    labels: Annotated[
+        Texts, Flag("A,B", parse=_parse_labels), Field(description="Named classes to add.")
+    ] = ()
     inputs: Annotated[_Amount, Field(description="Input channels to add.")] = 0
     native: Annotated[
         bool, Field(description="Grow a model only as its config can state (the default), or freely.")
@@ -130,7 +132,9 @@ class Widen(Step):
         if repeated := [label for label, count in Counter(self.labels).items() if count > 1]:
             raise RequestError(f"the label {repeated[0]!r:.60} is given twice")
         if self.labels and self.outputs not in (0, len(self.labels)):
-            raise RequestError(f"{len(self.labels)} label(s) can't name {self.outputs} outputs; leave outputs out")
+            raise RequestError(
+                f"{len(self.labels)} label(s) can't name {self.outputs} outputs; leave outputs out"
+            )
         return self
 
     @property
@@ -143,8 +147,10 @@ class Widen(Step):
 
     def widening(self, protect: tuple[str, ...] = ()) -> Widening:
         """Return what the planner needs of the options."""
-        given = {field.name: getattr(self, field.name) for field in fields(Widening) if field.name in vars(self)}
-        return Widening(**given | {"outputs": self.outputs or len(self.labels), "protect": protect})
+        given: dict[str, Any] = {
+            field.name: getattr(self, field.name) for field in fields(Widening) if field.name in vars(self)
+        }
+        return replace(Widening(**given), outputs=self.outputs or len(self.labels), protect=protect)
 
     def prove(self, trial: Trial) -> Proof:
         widening = self.widening(trial.protect)
@@ -221,6 +227,10 @@ class _StoredGrowth(BaseModel):
     correction: Count = 0
     shift: float = 0.0
 
+    def growth(self, table: list[tuple[Run, ...]]) -> TensorGrowth:
+        axes = tuple(AxisGrowth(axis, table[place]) for axis, place in self.axes)
+        return TensorGrowth(axes, **{name: value for name, value in vars(self).items() if name != "axes"})
+
 
 class WidenPlan(Plan):
     kind = "widen"
@@ -240,13 +250,15 @@ class WidenPlan(Plan):
         table: dict[tuple[Run, ...], int] = {}
 
         def stored(growth: TensorGrowth) -> dict[str, Any]:
-            return vars(growth) | {"axes": [(a.axis, table.setdefault(a.runs, len(table))) for a in growth.axes]}
+            return vars(growth) | {
+                "axes": [(a.axis, table.setdefault(a.runs, len(table))) for a in growth.axes]
+            }
 
         growths: dict[str, Any] = {
             part: {key: stored(growth) for key, growth in getattr(resizing, part).items()}
             for part in ("tensors", "inputs", "outputs")
         }
-        runs = [list(runs) for runs in table]
+        runs: Any = [list(runs) for runs in table]
         return cls(request=request, runs=runs, attributes=resizing.attributes, seed=resizing.seed, **growths)
 
     @model_validator(mode="after")
@@ -263,10 +275,7 @@ class WidenPlan(Plan):
         table = [tuple(Run(*run) for run in runs) for runs in self.runs]
 
         def growths(stored: dict[Any, _StoredGrowth]) -> dict[Any, TensorGrowth]:
-            return {
-                key: TensorGrowth(**vars(each) | {"axes": tuple(AxisGrowth(a, table[r]) for a, r in each.axes)})
-                for key, each in stored.items()
-            }
+            return {key: each.growth(table) for key, each in stored.items()}
 
         return Change(
             tensors=growths(self.tensors),
@@ -293,7 +302,9 @@ class WidenPlan(Plan):
 def _new_classes(model: nn.Module, change: Change, labels: Sequence[str]) -> str:
     """Return the report's note on the numbers of named classes."""
     if has_config(model) and "config.num_labels" not in change.attributes:
-        raise RequestError(f"the outputs of {type(model).__name__} are not named classes; use outputs instead")
+        raise RequestError(
+            f"the outputs of {type(model).__name__} are not named classes; use outputs instead"
+        )
     counts = [axis.old_size for growth in change.outputs.values() for axis in growth.axes]
     counts += [old for path, (old, _) in change.attributes.items() if path.endswith(("labels", "classes"))]
     if not counts:

@@ -75,7 +75,11 @@ def make_lazy(model: nn.Module) -> None:
     # These keep references of their own to their weights.
     bound = (nn.RNNBase, torch.jit.ScriptModule)
     kept = {id(p) for module in model.modules() if isinstance(module, bound) for p in module.parameters()}
-    large = {n: p for n, p in model.named_parameters() if p.numel() >= lazy.LARGE and id(p) not in kept and not isinstance(p, LazyTensor)}
+    large = {
+        n: p
+        for n, p in model.named_parameters()
+        if p.numel() >= lazy.LARGE and id(p) not in kept and not isinstance(p, LazyTensor)
+    }
     swap_tensors(
         model, {name: LazyTensor.of(p.shape, p.dtype, p.device, p.detach) for name, p in large.items()}
     )

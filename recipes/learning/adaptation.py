@@ -12,8 +12,8 @@ from growkit.recipes.learning.engine import Engine, batch_size
 from growkit.recipes.learning.examples import Examples
 from growkit.recipes.learning.features import Features
 from growkit.recipes.learning.held_out import ranks
-from growkit.api.freezing import new_entries
 
+from growkit.api.freezing import new_entries
 from growkit.store.metadata import Tensors
 
 _IMAGES = 1000

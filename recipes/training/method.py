@@ -11,7 +11,7 @@ from growkit.recipes.scenarios.tasks import Scenario, Split
 from torch import nn
 from torch.optim import Optimizer
 
-from growkit.api.expand import expand, report
+from growkit.api.grow import expand, report
 from growkit.reporting.report import Report
 from growkit.sparse.gate import State
 

@@ -8,7 +8,7 @@ from growkit.recipes.errors import ConfigError
 from growkit.recipes.scenarios.tasks import Scenario
 from torch import nn
 
-from growkit.api.expand import expand
+from growkit.api.grow import expand
 from growkit.errors import first_line
 from growkit.pipeline.history import Architecture, History, InputSpec, history_of
 from growkit.sources.architectures import build, with_classes

@@ -20,7 +20,6 @@ from growkit.recipes.scenarios.pixels import Pixels
 from growkit.recipes.scenarios.start import NOTE, Start
 from growkit.recipes.scenarios.tasks import Scenario, Split
 from growkit.recipes.training.configuration import methods
-from growkit.api.freezing import new_entries
 from growkit.recipes.training.epoch import batch_plan, only_new_entries, train_epoch
 from growkit.recipes.training.evaluation import batches, sampled
 from growkit.recipes.training.machine import Machine
@@ -32,6 +31,7 @@ from growkit.recipes.training.scores import Scorer
 from growkit.recipes.training.stages import Stage, stages
 from torch import nn
 
+from growkit.api.freezing import new_entries
 from growkit.apply.tensors import seeded
 from growkit.errors import first_line
 from growkit.sources.loading import load_into

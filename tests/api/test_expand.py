@@ -29,7 +29,7 @@ def test_the_papers_parameter_counts():
 
 def test_analyze_lists_groups_as_components_of_a_graph():
     graph = growkit.analyze(small_cnn(), images())
-    assert [(g.name, g.width, g.step, g.held is None) for g in graph.groups] == [
+    assert [(g.name, g.width, g.granularity, g.held is None) for g in graph.groups] == [
         ("0", 8, 1, True),
         ("3", 6, 1, True),
         ("7", 5, 0, False),
@@ -71,13 +71,13 @@ def test_the_report_shows_each_rounding():
         ({"channels": 10**9}, "limit"),
         ({"channels": 5_000_000}, "GB"),
         ({"ratio": 1}, "above 1"),
-        ({"ratio": float("nan")}, "above 1"),
+        ({"ratio": float("nan")}, "finite"),
         ({}, "how much"),
         ({"channels": 1, "ratio": 2}, "not both"),
         ({"channels": 1, "init": "he"}, "unknown init"),
         ({"channels": 1, "only": "fc"}, "no layer matches"),
         ({"channels": 1, "skip": "*"}, "nothing can grow"),
-        ({"channels": 1, "strategy": "depth"}, "takes no amount"),
+        ({"channels": 1, "strategy": "depth"}, "takes no channels"),
         ({"channels": 1, "init": "gradmax"}, "batches"),
         ({"channels": 1, "example_inputs": torch.randn(4, 9)}, r"shape \[4, 9\]"),
         ({"channels": 1, "example_inputs": (4, 3)}, "must be a tensor"),

@@ -102,7 +102,7 @@ def test_inspect(own):
     assert "2 of 3 groups can grow" in run("inspect", "own.safetensors", *OWN, "--picture", "graph.png")
     assert Path("graph.png").read_bytes().startswith(b"\x89PNG")
     groups = json.loads(run("inspect", "own.safetensors", *OWN, "--json"))["groups"]
-    assert [(group["width"], group["step"], group["cause"]) for group in groups] == [
+    assert [(group["width"], group["granularity"], group["cause"]) for group in groups] == [
         (8, 1, None),
         (6, 1, None),
         (5, 0, "interface"),

@@ -133,5 +133,5 @@ def test_bad_settings_are_refused(options, message):
 def test_another_models_optimizer_and_unknown_growth_options_are_refused():
     with pytest.raises(growkit.GrowkitError, match="none of this model"):
         growkit.SparseGrow(network(), sgd(network()))
-    with pytest.raises(growkit.GrowkitError, match="no option chanels"):
+    with pytest.raises(growkit.GrowkitError, match="takes no chanels"):
         trained()[1].expand(task(0)[0], chanels=2)

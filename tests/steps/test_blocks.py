@@ -70,8 +70,8 @@ def test_places(options, order, init):
         (stack, {"blocks": 0}, "at least 1"),
         (stack, {"blocks": 10**9}, "limit"),
         (stack, {"blocks": 1, "where": "middle"}, "blocks.0"),
-        (stack, {"blocks": 1, "where": 3}, "list of texts"),
-        (stack, {"blocks": 1, "init": "split"}, "preserve or copy"),
+        (stack, {"blocks": 1, "where": 3}, "where must be text"),
+        (stack, {"blocks": 1, "init": "split"}, "preserve, copy"),
     ],
 )
 def test_refusals(make, options, message):
