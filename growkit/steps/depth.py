@@ -25,7 +25,7 @@ class DepthPlan(LayersPlan):
     pointwise: dict[str, tuple[Count, ...]] = Field(default_factory=dict)
 
     def make(self, path: str, layer: Any, generator: torch.Generator) -> nn.Module:
-        """Build a PReLU, then a square layer. A slope of one and the identity leave the function as it was."""
+        """Build a PReLU and a square layer. A slope of one and the identity leave the function as it was."""
         width, weight = output_width(layer), layer.weight
         dense: Any
         if weight.ndim == 2:
