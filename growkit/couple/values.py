@@ -171,7 +171,8 @@ class Coupling:
     mixes: list[Mix] = field(default_factory=list)
     # Products of two activations, such as attention scores, and where they are.
     scores: list[tuple[Value, str]] = field(default_factory=list)
-    # Paths of eps attributes that a model's config has no field for.
+    # The eps attributes that come from a config's field, with that field; and those that have to stay.
+    eps_fields: dict[str, str] = field(default_factory=dict)
     fixed_eps: set[str] = field(default_factory=set)
     equations: list[Equation] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)

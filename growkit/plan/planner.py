@@ -9,30 +9,26 @@ from typing import Any
 
 from torch import nn
 
-from growkit.couple.config import tie_to_config
 from growkit.couple.coupler import couple
 from growkit.couple.expressions import Rate, exact
 from growkit.couple.groups import ChannelGroup, find_groups
 from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, Cause, Hold, advice_for
 from growkit.couple.layout import Dim, dims, hold
-from growkit.couple.twin import Twin, build_twin, builders_in
 from growkit.couple.unreached import hold_for_unreached, hold_other_interfaces
 from growkit.couple.values import Mixing, Value
 from growkit.errors import NothingToGrowError, RequestError, TraceError
 from growkit.integrations.detectors import class_layers
 from growkit.limits import without_collector
-from growkit.plan.attributes import changed_attributes
-from growkit.plan.described import described_sizes
 from growkit.plan.detection import with_new_classes
 from growkit.plan.fills import Fills
 from growkit.plan.interface import open_inputs, open_outputs
 from growkit.plan.patterns import matching
 from growkit.plan.resizing import Resizing
 from growkit.plan.runs import interface_growth, tensor_growth
-from growkit.plan.settings import restated
 from growkit.plan.standardised import standardised_weight
 from growkit.plan.widening import Widening
-from growkit.trace.attributes import join
+from growkit.settings.rebuild import Rebuild, configs_in, rebuild
+from growkit.settings.widths import WidthSettings
 from growkit.trace.graph import Trace
 
 # Arithmetic on sizes can tie them in ratios that only absurd growth satisfies.
@@ -46,20 +42,17 @@ class Planner:
         trace: Trace,
         request: Widening,
         *,
-        twins: Sequence[Twin] = (),
+        bound: Sequence[Rebuild] = (),
         whole_multiples: bool = False,
     ) -> None:
-        """Growth keeps to what the configs of the `twins` can state."""
+        """Growth keeps to what the configs that are `bound` can state."""
         self.model, self.trace, self.request, self.whole_multiples = model, trace, request, whole_multiples
-        self.bound = [twin.builder for twin in twins]
         # What the latest plan leaves untrue of the model's settings.
         self.notes: list[str] = []
         self.detector = class_layers(trace.modules) if request.outputs else ([], [])
         adds_outputs = request.outputs > 0 and not self.detector[0]
         self.coupling = couple(trace, open_inputs=request.inputs > 0, open_outputs=adds_outputs)
-        self.eps_fields = {
-            path: f for twin in twins for path, f in tie_to_config(twin, self.coupling).items()
-        }
+        self.settings = WidthSettings(model, trace, self.coupling, bound)
         # The model's own inputs and outputs grow by exactly what was asked.
         self.exact_amounts = (
             open_outputs(model, self.coupling, request.outputs, request.only) if adds_outputs else {}
@@ -197,15 +190,9 @@ class Planner:
         growths = {
             name: tensor_growth(leaf, self.growth, fills) for name, leaf in self.coupling.leaves.items()
         }
-        described = described_sizes(self.model, self.trace, self.coupling, self.groups, self.growth)
-        # Where a config binds, its equations cover every attribute.
-        bound = tuple(join(builder.path, "") for builder in self.bound)
-        described = {path: size for path, size in described.items() if not path.startswith(bound)}
         plan = Resizing(
             tensors={name: growth for name, growth in growths.items() if growth},
-            attributes=changed_attributes(
-                self.coupling, described, self.growth, fills.rescaling.eps, self.eps_fields
-            ),
+            attributes=self.settings.edits(self.groups, self.growth, fills.rescaling.eps),
             seed=self.request.seed,
             inputs=_grown(self.coupling.inputs, self.growth),
             outputs=_grown(self.coupling.outputs, self.growth),
@@ -214,16 +201,10 @@ class Planner:
             return plan
         layers, counts = self.detector
         sizes = {path: self.coupling.numbers[path] for path in counts}
-        return self._with_settings(with_new_classes(plan, self.model, layers, sizes, self.request.outputs))
-
-    def _with_settings(self, plan: Resizing) -> Resizing:
-        self.notes = []
-        for builder in builders_in(self.trace.modules):
-            if builder not in self.bound:
-                changes, note = restated(self.model, builder, self.coupling, plan)
-                plan = replace(plan, attributes=plan.attributes | changes)
-                self.notes += [note] if note else []
-        return plan
+        plan = with_new_classes(plan, self.model, layers, sizes, self.request.outputs)
+        axes = {f"{name}.{a.axis}": a.new_size for name, growth in plan.tensors.items() for a in growth.axes}
+        edits, self.notes = self.settings.restate(plan.attributes, axes)
+        return replace(plan, attributes=edits)
 
     def nothing_to_grow(self) -> NothingToGrowError:
         holds = [(group.name, group.dim.hold) for group in self.groups if group.dim.hold]
@@ -246,18 +227,18 @@ def first_plan(
     model: nn.Module, trace: Trace, request: Widening, notes: list[str]
 ) -> tuple[Planner, Resizing]:
     """The plan of the most conservative kind that grows anything."""
-    twins = []
-    for builder in builders_in(trace.modules) if request.native else ():
+    bound = []
+    for config in configs_in(trace.modules) if request.native else ():
         try:
-            twins += [build_twin(model, builder, request.outputs > 0)] if builder.binds else []
+            bound += [rebuild(model, config, grows_labels=request.outputs > 0)] if config.binds else []
         except TraceError as error:
             notes.append(str(error))
-    if twins:
+    if bound:
         with suppress(NothingToGrowError):
-            planner = Planner(model, trace, request, twins=twins)
+            planner = Planner(model, trace, request, bound=bound)
             if (plan := planner.plan()).tensors:
                 return planner, plan
-        notes.append(f"{twins[0].builder.title} can't express any such growth")
+        notes.append(f"{bound[0].config.title} can't express any such growth")
     planner = Planner(model, trace, request)
     if (plan := planner.plan()).tensors:
         return planner, plan

@@ -9,8 +9,8 @@ from torch import nn
 from growkit.errors import Attempt
 from growkit.integrations import diffusers, timm
 from growkit.integrations.libraries import optional
+from growkit.settings.solver import solve_arguments
 from growkit.sources.pretrained import is_the_same
-from growkit.sources.restating import changed_arguments
 
 
 def has_stock_folder(model: nn.Module) -> bool:
@@ -39,7 +39,7 @@ def _through_timm(model: nn.Module, folder: Path) -> nn.Module:
     name, options = str(timm.name_of(model)), timm.options_of(model)
     with torch.device("meta"):
         given = timm.constructor_arguments(type(model), name, options)
-    changes = changed_arguments(model, lambda changes: timm.build(name, options | changes), given)
+    changes = solve_arguments(model, lambda changes: timm.build(name, options | changes), given)
     timm.write_config(model, folder, options | changes)
     rebuilt = optional("timm").create_model(f"local-dir:{folder}", pretrained=True)
     return rebuilt.to(next(model.parameters()).dtype)
@@ -47,6 +47,6 @@ def _through_timm(model: nn.Module, folder: Path) -> nn.Module:
 
 def _through_diffusers(model: Any, folder: Path) -> nn.Module:
     kind, given = type(model), diffusers.public(model.config)
-    changes = changed_arguments(model, lambda changes: kind.from_config(given | changes), given)
+    changes = solve_arguments(model, lambda changes: kind.from_config(given | changes), given)
     diffusers.write_config(model, folder, changes)
     return kind.from_pretrained(folder, torch_dtype=model.dtype, local_files_only=True)

@@ -11,15 +11,13 @@ from torch import nn
 
 from growkit.apply.layers import HOOKS
 from growkit.apply.tensors import seeded
-from growkit.couple.twin import builders_in
 from growkit.errors import some
 from growkit.plan.change import Change
 from growkit.plan.layers import choose_layers
-from growkit.plan.settings import stale_note
+from growkit.settings.rebuild import configs_in
 from growkit.steps._plan import Count, Plan
 from growkit.steps._step import Only, Seed, Skip, Step, Strict
 from growkit.steps._trial import Proof, Trial
-from growkit.trace.attributes import join
 
 
 class LayersPlan(Plan):
@@ -81,7 +79,7 @@ class AddLayers(Step):
 
     def prove(self, trial: Trial) -> Proof:
         plan = self.plan(trial)
-        for builder in builders_in(trial.trace.modules):
-            if any(f"{layer}.".startswith(join(builder.path, "")) for layer in plan.layers):
-                trial.notes.append(stale_note(builder, "the added layers"))
+        for config in configs_in(trial.trace.modules):
+            if any(map(config.covers, plan.layers)):
+                trial.notes.append(config.stale_note("the added layers"))
         return trial.prove(plan)

@@ -17,9 +17,9 @@ from growkit.integrations.timm import follow_blocks
 from growkit.integrations.transformers import cache_shortage
 from growkit.limits import MAX_LAYERS, check_memory
 from growkit.options import Flag, Texts, Whole
-from growkit.plan.block_facts import PER_BLOCK, BlockFacts, renumber
-from growkit.plan.blocks import PLACES, Block, choose_places, choose_sources, find_blocks
+from growkit.plan.blocks import PLACES, Block, block_lists, choose_places, choose_sources, find_blocks
 from growkit.plan.change import Change
+from growkit.settings.depths import DepthSettings, renumber
 from growkit.steps._plan import Attributes, Count, Plan
 from growkit.steps._step import Only, Skip, Step, Strict
 from growkit.steps._trial import Proof, Trial
@@ -46,8 +46,7 @@ class Insertion(BaseModel, frozen=True):
     @model_validator(mode="after")
     def _check_whole(self) -> Self:
         is_whole = list(dict.fromkeys(self.order)) == list(range(len(self.names)))
-        has_lists = all(PER_BLOCK.fullmatch(entry.rpartition(".")[2]) for entry in self.entries)
-        if not (is_whole and has_lists and 0 < len(self.names) < len(self.order)):
+        if not (is_whole and 0 < len(self.names) < len(self.order)):
             raise ValueError(f"the new blocks of {self.path} make no sense")
         return self
 
@@ -118,7 +117,7 @@ class Deepen(Step):
 
     def prove(self, trial: Trial) -> Proof:
         """Choose the blocks to copy. Those whose copies are not exact, or do not run, are passed over."""
-        facts = BlockFacts(trial.model)
+        settings = DepthSettings(trial.model, block_lists(trial.trace.modules))
         blocks = find_blocks(trial.trace, self.only, self.skip, self.is_exact)
         while blocks:
             sources = self._sources(blocks)
@@ -126,15 +125,18 @@ class Deepen(Step):
             check_memory(
                 0 if trial.is_on_disk else sum(p.numel() * p.itemsize for p in copied if not p.is_cuda)
             )
-            plan = DeepenPlan.of(sources, facts, self.is_exact)
+            plan = next(DeepenPlan.of(sources, settings, self.is_exact))
             if (found := plan.tried(trial)) < math.inf:
+                trial.notes += plan.notes
                 return trial.proof(plan, {}, found)
             failure = trial.failure
-            for joint in self._grow_parallel_lists(blocks, facts):
+            for joint in self._grow_parallel_lists(blocks, settings):
                 if joint != plan and (found := joint.tried(trial)) < math.inf:
+                    trial.notes += joint.notes
                     return trial.proof(joint, {}, found)
             alone = (
-                (place, DeepenPlan.of({place: run}, facts, self.is_exact)) for place, run in sources.items()
+                (place, next(DeepenPlan.of({place: run}, settings, self.is_exact)))
+                for place, run in sources.items()
             )
             failed = [
                 place for place, single in alone if len(sources) == 1 or single.tried(trial) == math.inf
@@ -148,9 +150,9 @@ class Deepen(Step):
             blocks = [block for block in blocks if block not in failed]
         raise NothingToGrowError(f"no block can be repeated: {trial.failure}; widen the model instead")
 
-    def _grow_parallel_lists(self, blocks: list[Block], facts: BlockFacts) -> Iterator["DeepenPlan"]:
+    def _grow_parallel_lists(self, blocks: list[Block], settings: DepthSettings) -> Iterator["DeepenPlan"]:
         """Yield plans for a loop that takes from several lists at once, or counts to a stored number."""
-        siblings = {block.parent: facts.siblings(block.parent) for block in blocks}
+        siblings = {block.parent: _siblings(settings.modules, block.parent) for block in blocks}
         leaders = {names[0]: parent for parent, names in reversed(siblings.items())}.values()
         leading = [block for block in blocks if block.parent in leaders or block.path in self.where]
         known, sources = {(block.parent, block.position): block for block in blocks}, {}
@@ -161,10 +163,7 @@ class Deepen(Step):
         for place, run in self._sources(leading).items():
             for parent in siblings[place.parent]:
                 sources[beside(place, parent)] = [beside(block, parent) for block in run]
-        yield (plan := DeepenPlan.of(sources, facts, self.is_exact))
-        for each in plan.insertions:
-            for path in facts.numbers_beside(each.path):
-                yield plan.replaced(attributes=plan.attributes | {path: (len(each.names), len(each.order))})
+        yield from DeepenPlan.of(sources, settings, self.is_exact)
 
     def _sources(self, blocks: list[Block]) -> dict[Block, list[Block]]:
         return choose_sources(blocks, choose_places(blocks, self.blocks, self.where), self.is_exact)
@@ -177,6 +176,7 @@ class DeepenPlan(Plan):
     # The parameters that are filled with a constant, by their new names.
     constants: dict[str, float]
     attributes: Attributes
+    notes: Annotated[tuple[str, ...], Field(exclude=True)] = ()
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -185,14 +185,14 @@ class DeepenPlan(Plan):
         return self
 
     @classmethod
-    def of(cls, sources: dict[Block, list[Block]], facts: BlockFacts, is_exact: bool) -> Self:
-        """Plan copies of `sources[block]` after each block."""
+    def of(cls, sources: dict[Block, list[Block]], settings: DepthSettings, is_exact: bool) -> Iterator[Self]:
+        """Plan copies of `sources[block]` after each block, once for each way to edit the settings."""
         orders: dict[str, list[int]] = {}
         constants: dict[tuple[str, int], dict[str, float]] = {}
         for parent in dict.fromkeys(place.parent for place in sources):
             order = orders[parent] = []
             after = {place.position: place for place in sources if place.parent == parent}
-            for position in range(facts.length(parent)):
+            for position in range(len(children_of(settings.modules[parent]))):
                 order.append(position)
                 for block in sources[after[position]] if position in after else ():
                     if is_exact and block.identity:
@@ -203,27 +203,28 @@ class DeepenPlan(Plan):
                         constants.setdefault((parent, len(order) - 1), {}).update(last_norm)
                         constants[parent, len(order)] = own
                     order.append(block.position)
-        insertions = {
-            path: Insertion(
-                path=path,
-                names=tuple(children_of(facts.modules[path])),
-                order=tuple(order),
-                entries=facts.entries(orders, path),
-            )
-            for path, order in orders.items()
-        }
-        names = {path: [name for name, *_ in insertion.placed()] for path, insertion in insertions.items()}
-        return cls(
-            insertions=tuple(insertions.values()),
-            constants={
+        for edits in settings.edits(orders):
+            insertions = {
+                path: Insertion(
+                    path=path,
+                    names=tuple(children_of(settings.modules[path])),
+                    order=tuple(order),
+                    entries=edits.entries[path],
+                )
+                for path, order in orders.items()
+            }
+            names = {path: [name for name, *_ in each.placed()] for path, each in insertions.items()}
+            filled = {
                 join(path, names[path][place]) + n: v
                 for (path, place), own in constants.items()
                 for n, v in own.items()
-            },
-            attributes=facts.counts(
-                {path: len(order) - facts.length(path) for path, order in orders.items()}
-            ),
-        )
+            }
+            yield cls(
+                insertions=tuple(insertions.values()),
+                constants=filled,
+                attributes=edits.attributes,
+                notes=tuple(edits.notes),
+            )
 
     def tried(self, trial: Trial) -> float:
         """Verify the plan. Return the difference if it passes, and infinity if not."""
@@ -298,6 +299,16 @@ class DeepenPlan(Plan):
 
     def describe(self, layers: Sequence[str]) -> str:
         return f"Added {len(layers)} block(s): {some(list(layers), 8)}"
+
+
+def _siblings(modules: Mapping[str, nn.Module], name: str) -> list[str]:
+    """The lists of the same length in the same module, with this one."""
+    home, length = name.rpartition(".")[0], len(children_of(modules[name]))
+    beside = {join(home, key): child for key, child in children_of(modules[home]).items()}
+    lists = [
+        path for path, child in beside.items() if isinstance(child, nn.ModuleList) and len(child) == length
+    ]
+    return [path for path in lists if path in modules] if name in lists else [name]
 
 
 def _copy(model: nn.Module, block: nn.Module) -> nn.Module:

@@ -1,0 +1,1 @@
+"""Keep a model's attributes and configs true as it grows."""
