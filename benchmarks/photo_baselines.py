@@ -13,24 +13,27 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from growkit.recipes.images.reading import read_images
 from growkit.recipes.learning import heads, held_out
-from growkit.recipes.learning.engine import batch_size, fastest_engine
+from growkit.recipes.learning.extraction import batch_size, fastest_machine
 from growkit.recipes.learning.features import Features
-from growkit.recipes.learning.folders import find_photos, read_pixels
-from growkit.recipes.learning.opening import open_start
-from growkit.recipes.learning.start import new_classifier
-from growkit.recipes.learning.statistics import Statistics
+from growkit.recipes.learning.folders import find_photos
+from growkit.recipes.learning.start import backbone_of, new_classifier
 from growkit.recipes.learning.taps import choose_taps
+from growkit.recipes.opening import open_model
 from photo_sets import SIZE, prepared, record
 from torch import nn
+
+from growkit.sparse.feature_statistics import Statistics
 
 CPU = torch.device("cpu")
 
 
 class Data:
     def __init__(self, root: Path, model: str) -> None:
-        self.backbone, own, _ = open_start(model, None)
-        self.preprocessing = own.model_copy(update={"size": SIZE})
+        opened = open_model(model)
+        self.backbone = backbone_of(opened.model)
+        self.preprocessing = opened.start.preprocessing.model_copy(update={"size": SIZE})
         train, test = find_photos(root / "train"), find_photos(root / "test")
         self.name, self.classes, self.paths = root.name, len(train.classes), train.paths + test.paths
         self.labels = torch.tensor(train.labels + test.labels)
@@ -40,7 +43,7 @@ class Data:
 
     def inputs(self, rows: torch.Tensor) -> torch.Tensor:
         return self.preprocessing.normalize(
-            read_pixels([self.paths[r] for r in rows], self.preprocessing, {})[0]
+            read_images([self.paths[r] for r in rows], self.preprocessing)[0] / 255
         )
 
     def accuracies(self, right: torch.Tensor) -> dict[str, object]:
@@ -55,10 +58,10 @@ def frozen_parts(data: Data, cache: Path) -> list[dict[str, torch.Tensor]]:
         example = data.inputs(torch.arange(3))
         taps = choose_taps(data.backbone, lambda: data.backbone(example), 3, with_side=True)
         features = Features.drawn(data.backbone, taps, False, 0)
-        engine = fastest_engine(features, example, CPU)
-        with engine.autocast():
+        machine = fastest_machine(features, example, CPU)
+        with machine.autocast():
             batches = torch.arange(len(data.paths)).split(batch_size(SIZE))
-            found = [features.by_tap(engine.place(data.inputs(rows))) for rows in batches]
+            found = [features.by_tap(data.inputs(rows).to(memory_format=machine.layout)) for rows in batches]
         torch.save(
             [{k: torch.cat([b[i][k] for b in found]) for k in tap} for i, tap in enumerate(found[0])], cache
         )
@@ -83,11 +86,12 @@ def frozen(data: Data, model: str, cache: Path) -> None:
     }
     for name, (solve, chosen) in arms.items():
         features, labels, held, test = torch.cat(chosen, 1), data.labels, data.is_held, data.is_test
-        statistics = Statistics.empty(features.shape[1], diagonal=solve is heads.nearest_mean)
-        statistics.add_classes(data.classes)
+        statistics = Statistics.empty(features.shape[1], diagonal=solve is heads.nearest_mean).with_classes(
+            data.classes
+        )
         statistics.add(features[~held & ~test], labels[~held & ~test])
         validation = (solve(statistics)(features[held]).argmax(1) == labels[held]).double().mean().item()
-        right = solve(statistics.plus(features[held], labels[held]))(features[test]).argmax(1) == labels[test]
+        right = solve(statistics.add(features[held], labels[held]))(features[test]).argmax(1) == labels[test]
         record(set=data.name, model=model, method=name, validation=validation, **data.accuracies(right))
 
 
@@ -97,7 +101,7 @@ def joint(data: Data, model: str, cache: Path, epochs: int) -> None:
     rows, example = (~data.is_test).nonzero()[:, 0], data.inputs(torch.arange(3))
     taps = choose_taps(data.backbone, lambda: data.backbone(example), 3, with_side=False)
     features = Features.drawn(data.backbone, taps[-1:], False, 0)
-    engine = fastest_engine(features, example, CPU)
+    machine = fastest_machine(features, example, CPU)
     embeddings = torch.cat(list(frozen_parts(data, cache)[-1].values()), 1)[rows]
     head = nn.Linear(embeddings.shape[1], data.classes)
     optimizer = torch.optim.Adam(head.parameters(), 0.01, weight_decay=1e-4)
@@ -112,14 +116,15 @@ def joint(data: Data, model: str, cache: Path, epochs: int) -> None:
     for batch in batches:
         inputs = data.inputs(batch).roll(torch.randint(-10, 11, (2,)).tolist(), (2, 3))
         inputs = torch.where(torch.rand(len(batch), 1, 1, 1) < 0.5, inputs, inputs.flip(3))
-        with engine.autocast():
-            logits = network(engine.place(inputs))
+        with machine.autocast():
+            logits = network(inputs.to(memory_format=machine.layout))
         optimizer.zero_grad()
         F.cross_entropy(logits.float(), data.labels[batch], label_smoothing=0.1).backward()
         optimizer.step()
         schedule.step()
     tested = data.is_test.nonzero()[:, 0].split(50)
-    labels = torch.cat([engine.run(network.eval(), data.inputs(batch)).argmax(1) for batch in tested])
+    with torch.no_grad():
+        labels = torch.cat([network.eval()(data.inputs(batch)).argmax(1) for batch in tested])
     accuracies = data.accuracies(labels == data.labels[data.is_test])
     record(
         set=data.name,

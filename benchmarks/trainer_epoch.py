@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from growkit.recipes.scenarios.build import build_scenario
 from growkit.recipes.training.configuration import resolve
-from growkit.recipes.training.epoch import train_epoch
 from growkit.recipes.training.machine import machine_for
+from growkit.recipes.training.stages import Stage
 from growkit.recipes.training.trainer import Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -83,7 +83,7 @@ def loop(data_dir: str, images: int, width: int = 64) -> None:
         rates = []
         for epoch in (
             plain,
-            lambda: train_epoch(trainer.method, trainer.model, placed, trainer.pixels, machine),
+            lambda: trainer.train_epoch(placed, Stage("train"), 1),
         ):
             epoch()
             began = time.perf_counter()

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import click
 from growkit.cli.help import Command
-from growkit.cli.learn import architecture_option, printable
+from growkit.cli.learn import architecture_option
 from growkit.cli.progress import showing_growth
+from growkit.recipes.tables import printable
 
 
 @click.command(cls=Command, example="week2.safetensors -o animals.onnx")

@@ -1,6 +1,5 @@
 """`growkit learn`."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import click
 from growkit.cli.help import Command
 from growkit.cli.progress import progress_lines
-from growkit.cli.shared import show
 from growkit.recipes.learning.variants import DEFAULT_METHOD, METHODS
+from growkit.recipes.tables import printable, table
 
 if TYPE_CHECKING:
-    from growkit.recipes.learning.report import LessonReport
+    from growkit.recipes.learning.report import ClassReport, LessonReport
 
+_HEADER = ("class", "new images", "all images", "held out", "accuracy", "most often taken for")
 architecture_option = click.option(
     "--architecture",
     metavar="NAME",
@@ -22,11 +22,6 @@ architecture_option = click.option(
 device_option = click.option(
     "--device", default="auto", show_default=True, help="cpu, cuda, cuda:1 and so on."
 )
-
-
-def printable(text: str) -> str:
-    """Names come from the file system, and must not steer the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 @click.command(cls=Command, example="week2 --model week1.safetensors -o week2.safetensors")
@@ -63,29 +58,22 @@ def learn(folder: Path, model: str, output: Path, **options: Any) -> None:
         report = learn(folder, model, output, progress=progress, **options)
     for cause in report.skipped.values():
         click.echo(f"Skipped: {printable(cause)}", err=True)
-    show(_table(report), *_summary(report), *(f"Note: {printable(note)}." for note in report.notes))
-    show(f"Wrote {printable(str(output))}")
+    click.echo(table([_HEADER, *map(_row, report.classes)]))
+    for line in (*_summary(report), *(f"Note: {note}." for note in report.notes), f"Wrote {output}"):
+        click.echo(printable(line))
 
 
 def _percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
 
 
-def _table(report: "LessonReport") -> Any:
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    numbers = (Column(name, justify="right") for name in ("new images", "all images", "held out", "accuracy"))
-    names = Column("class", overflow="fold"), Column("most often taken for", overflow="fold")
-    table = Table(names[0], *numbers, names[1], box=None, pad_edge=False)
-    for row in report.classes:
-        cells = (f"{row.images:,}", f"{row.total_images:,}", str(row.held_out), _percent(row.accuracy))
-        table.add_row(Text(printable(row.name)), *cells, Text(printable(row.taken_for or "")))
-    return table
+def _row(row: "ClassReport") -> list[str]:
+    counts = (f"{count:,}" for count in (row.images, row.total_images, row.held_out))
+    return [row.name, *counts, _percent(row.accuracy), row.taken_for or ""]
 
 
 def _summary(report: "LessonReport") -> Iterator[str]:
-    yield f"\nLesson {report.lesson}, method {report.method}. Classes so far: {len(report.classes):,}."
+    yield f"Lesson {report.lesson}, method {report.method}. Classes so far: {len(report.classes):,}."
     if report.held_out:
         yield f"This folder: {report.accuracy:.1%} of {report.held_out:,} held-out images are labelled right."
     if report.earlier_held_out:

@@ -1,12 +1,12 @@
 """`growkit predict`."""
 
-import sys
 from pathlib import Path
 
 import click
 from growkit.cli.help import Command
-from growkit.cli.learn import architecture_option, device_option, printable
+from growkit.cli.learn import architecture_option, device_option
 from growkit.cli.progress import progress_lines
+from growkit.recipes.tables import csv_table, printable, table
 
 
 @click.command(cls=Command, example="week2.safetensors new-photos --top 3 --csv labels.csv")
@@ -26,44 +26,25 @@ def predict(
     model: str, paths: tuple[Path, ...], csv: Path | None, top: int, architecture: str | None, device: str
 ) -> None:
     """Label images with MODEL, a file that `growkit learn` wrote. Folders are searched in depth."""
+    from growkit.recipes.config.files import write_text
     from growkit.recipes.learning.outputs import check_table
-    from growkit.recipes.learning.predict import find_files, predictions, write_csv
+    from growkit.recipes.learning.predict import Prediction, find_files, predictions
     from growkit.recipes.learning.scorer import open_scorer
-    from rich.cells import cell_len
 
-    from growkit.store.files import atomic
-
-    files, is_file = find_files(paths), csv not in (None, Path("-"))
+    files, is_file, skipped = find_files(paths), csv not in (None, Path("-")), dict[str, str]()
     if csv and is_file:
         check_table(csv, [model, *files])
     scorer = open_scorer(model, architecture)
     if not scorer.calibrated:
         click.echo("Note: this model's scores are not calibrated.", err=True)
-
-    def skip(cause: str) -> None:
+    with progress_lines(after=10) as progress:
+        found = predictions(scorer, files, top, device, skipped, progress)
+    for cause in skipped.values():
         click.echo(f"Skipped: {printable(cause)}", err=True)
-
+    digits = ".6g" if csv else ".3f"
+    rows = [Prediction._fields, *((row.path, row.label, f"{row.score:{digits}}") for row in found)]
     if csv and is_file:
-        with (
-            progress_lines() as progress,
-            atomic(csv) as staged,
-            staged.open("w", encoding="utf-8", newline="") as file,
-        ):
-            write_csv(predictions(scorer, files, top, device, skip, progress), file)
+        write_text(csv, csv_table(rows))
         click.echo(f"Wrote {printable(str(csv))}")
-    elif csv:
-        write_csv(predictions(scorer, files, top, device, skip), sys.stdout)
     else:
-        # Rows are printed as they come, so the columns are as wide as they could need to be.
-        widths = [
-            max(cell_len(printable(name)) for name in ["label", *names]) for names in (files, scorer.classes)
-        ]
-
-        def line(path: str, label: str, score: str) -> str:
-            cells = zip(map(printable, (path, label)), widths, strict=True)
-            return "".join(cell + " " * (width + 2 - cell_len(cell)) for cell, width in cells) + score
-
-        for number, row in enumerate(predictions(scorer, files, top, device, skip)):
-            if not number:
-                click.echo(line(*row._fields))
-            click.echo(line(row.path, row.label, f"{row.score:.3f}"))
+        click.echo(csv_table(rows) if csv else table(rows), nl=False, color=True)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import click
 from growkit.cli.help import Command
-from growkit.cli.shared import show
 
 
 @click.command(cls=Command, example="runs --html report.html")
@@ -22,20 +21,15 @@ def report(
     """
     from growkit.recipes.config.files import write_text
     from growkit.recipes.reporting import tables
+    from growkit.recipes.reporting.html_page import as_html
     from growkit.recipes.reporting.results import group_runs, read_results
 
     for path in (markdown, csv, html):
         if path and path.suffix in (".json", ".jsonl", ".safetensors"):
             raise click.UsageError(f"{path} is named like a run's own file; choose another ending")
     sections = group_runs(read_results(runs))
-    for section in sections:
-        show(tables.terminal_table(section, details), "")
-    if markdown:
-        write_text(markdown, tables.markdown(sections, details))
-    if csv:
-        write_text(csv, tables.as_csv(sections))
-    if html:
-        from growkit.recipes.reporting.html_page import html_page
-
-        write_text(html, html_page(sections))
-    show(*(f"Wrote {path}" for path in (markdown, csv, html) if path))
+    click.echo(tables.as_text(sections, details), nl=False)
+    for path, render in ((markdown, tables.as_markdown), (csv, tables.as_csv), (html, as_html)):
+        if path:
+            write_text(path, render(sections, details))
+            click.echo(f"Wrote {path}")

@@ -1,10 +1,12 @@
 """`growkit reproduce`."""
 
+import math
+import sys
 from pathlib import Path
 
 import click
 from growkit.cli.help import Command
-from growkit.cli.run import progress_bar
+from growkit.cli.progress import progress_lines
 from growkit.recipes.errors import DataError
 from growkit.recipes.paper.experiments import SIZES, experiments
 
@@ -44,7 +46,7 @@ def reproduce(
         from growkit.recipes.paper.reproduction import Reproduction
 
         skipped = []
-        with progress_bar(by_task=False) as progress:
+        with progress_lines(after=math.inf) as progress:
             reproduction = Reproduction(
                 folder, {"data_dir": data_dir, "device": device}, progress, print_line
             )
@@ -62,5 +64,5 @@ def reproduce(
 
 
 def print_line(text: str) -> None:
-    """Through `sys.stdout` as it is now, which the progress bar redirects."""
-    print(text, flush=True)
+    """Through `sys.stderr` as it is now, which the progress bar redirects."""
+    print(text, file=sys.stderr, flush=True)

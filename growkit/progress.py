@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 # Takes what is being done, how much of it is done, and how much there is: 1 if that can't be told.
-Listener = Callable[[str, int, int], None]
+Listener = Callable[[str, float, int], None]
 _listener: ContextVar[Listener | None] = ContextVar("growkit_progress", default=None)
 
 
-def announce(doing: str, done: int = 0, total: int = 1) -> None:
+def announce(doing: str, done: float = 0, total: int = 1) -> None:
     if listener := _listener.get():
         listener(doing, done, total)
 

@@ -65,7 +65,7 @@ def test_the_gpu_parts_are_rehearsed_and_not_repeated(data, capsys):
     arguments = [str(data), "--rehearse", "--out", str(data), "--only", "table3-domainnet", *done]
     gpu.main(arguments)
     assert sorted(file.stem for file in data.glob("rehearsal/*.txt")) == sorted(done)
-    assert "## Split CIFAR-10" in (data / "rehearsal" / "paper" / "results.md").read_text()
+    assert "[Split CIFAR-10]" in (data / "rehearsal" / "paper" / "results.md").read_text()
     assert "table3-domainnet is passed over" in capsys.readouterr().out
     gpu.main(arguments)
     assert capsys.readouterr().out.count("== ") == 1

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from growkit.sparse.feature_statistics import Statistics, lda, ridge
 from growkit.sparse.gate import State
 
 # What the subspace router's log-distances count beside the networks: from all to nothing.
@@ -60,28 +61,23 @@ def choose_features(pooled: State) -> State:
     }
 
 
-def with_classes(moments: State, features: torch.Tensor, labels: torch.Tensor) -> State:
-    """One network's `means`, within-class `scatter` and `count`, with the classes of one more task."""
-    rows = labels.unique(return_inverse=True)[1]
-    means = torch.stack([features[rows == row].mean(0) for row in range(int(rows.max()) + 1)])
-    centred = features - means[rows]
-    return {
-        "means": torch.cat([moments.get("means", means[:0]), means]),
-        "scatter": centred.T @ centred + moments.get("scatter", 0),
-        "count": torch.tensor(len(labels), device=means.device) + moments.get("count", 0),
-    }
+def with_classes(statistics: Statistics | None, features: torch.Tensor, labels: torch.Tensor) -> Statistics:
+    """One network's statistics, with the classes of one more task."""
+    statistics = statistics or Statistics.empty(features.shape[1], device=features.device)
+    classes, rows = labels.unique(return_inverse=True)
+    return statistics.with_classes(len(classes)).add(features, len(statistics.means) + rows)
 
 
-def discriminant(moments: State) -> torch.Tensor:
+def discriminant(statistics: Statistics) -> torch.Tensor:
     """A row of weights for each class, with its bias last. The fewer the samples, the more shrinkage."""
-    means, covariance = moments["means"].double(), moments["scatter"].double() / moments["count"]
-    variances = covariance.diagonal()
-    shrinkage = 0.003 + 0.05 * len(variances) / moments["count"]
-    variances.add_(shrinkage * (variances + 0.01 * variances.mean()) + 1e-12)
-    # Centred, as the scores would otherwise share a large part that float32 rounds.
-    centre = means.mean(0)
-    weights = torch.linalg.solve(covariance, (means - centre).T).T
-    return torch.cat([weights, -(weights * (means + centre)).sum(1, keepdim=True) / 2], 1).float()
+    count = statistics.counts.sum()
+    covariance, shrinkage = (
+        statistics.scatter.double() / count,
+        0.003 + 0.05 * len(statistics.scatter) / count,
+    )
+    variances = covariance.diagonal() + 0.01 * covariance.diagonal().mean()
+    centre, weight, bias = lda(statistics.means.double(), ridge(covariance, shrinkage * variances))
+    return torch.cat([weight, (bias - weight @ centre)[:, None]], 1).float()
 
 
 def scores(weights: torch.Tensor, features: torch.Tensor) -> torch.Tensor:

@@ -5,10 +5,10 @@ regression on the summed moments gives the head of joint training, as far as the
 """
 
 import torch
-from torch import nn
 
 from growkit.apply.tensors import carry_tensor
 from growkit.plan.resizing import TensorGrowth
+from growkit.sparse.feature_statistics import Statistics, ridge
 from growkit.sparse.gate import State, along
 
 # The logit that is wanted of the right class; the others' is zero.
@@ -18,9 +18,10 @@ _RIDGE = 1e-3
 
 def with_task(sums: State, features: torch.Tensor, labels: torch.Tensor, classes: int) -> State:
     """Each task counts alike. `targets` is shaped as the head's weight."""
-    features, hot = features.float(), nn.functional.one_hot(labels.long(), classes).float()
-    task = {"gram": features.T @ features, "targets": hot.T @ features, "mean": features.sum(0, keepdim=True)}
-    brings_classes = bool(sums) and bool((hot.any(0) & ~sums["targets"].any(1)).any())
+    statistics = Statistics.empty(features.shape[1], device=features.device).with_classes(classes)
+    gram, targets = statistics.add(features, labels.long()).moments()
+    task = {"gram": gram, "targets": targets, "mean": targets.sum(0, keepdim=True)}
+    brings_classes = bool(sums) and bool(statistics.counts[~sums["targets"].any(1)].any())
     new = {key: total / len(labels) + sums.get(key, 0) for key, total in task.items()}
     return {**new, "has_new_classes": torch.tensor(brings_classes or bool(sums.get("has_new_classes")))}
 
@@ -30,8 +31,7 @@ def solve(sums: State, bias: torch.Tensor | None) -> torch.Tensor:
     gram, targets = sums["gram"].double(), _MARGIN * sums["targets"].double()
     if bias is not None:
         targets -= bias.detach()[:, None] * sums["mean"]
-    gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
-    return torch.linalg.solve(gram, targets.T).T
+    return ridge(gram, _RIDGE * gram.diagonal().mean())(targets)
 
 
 def carried(sums: State, growth: TensorGrowth) -> State:

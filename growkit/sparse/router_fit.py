@@ -17,6 +17,7 @@ from growkit.sparse.discriminant import (
     scores,
     with_classes,
 )
+from growkit.sparse.feature_statistics import Statistics
 from growkit.sparse.gate import State, section
 from growkit.sparse.routed_model import RoutedModel, Routes
 from growkit.sparse.router import extended
@@ -40,7 +41,7 @@ class RouterFit:
     """What later tasks need, and a finished predictor does not."""
 
     # For each task's network, the moments of its features.
-    moments: list[State] = field(default_factory=list)
+    moments: list[Statistics] = field(default_factory=list)
     # For each of BLENDS, the accuracies on held-out inputs, summed over the tasks after the first.
     accuracies: list[float] = field(default_factory=lambda: [0.0] * len(BLENDS))
 
@@ -71,7 +72,7 @@ class RouterFit:
         if task and held.any():
             self._try_blends(model, passes, inputs, labels, held)
         self.moments = [
-            with_classes(m, f, labels) for m, (_, f) in zip([*self.moments, {}], passes, strict=True)
+            with_classes(m, f, labels) for m, (_, f) in zip([*self.moments, None], passes, strict=True)
         ]
         routes.discriminants = {str(k): discriminant(m) for k, m in enumerate(self.moments[:-1])}
         routes.blend = max(blends, key=lambda blend: self.accuracies[BLENDS.index(blend)])
@@ -120,16 +121,17 @@ class RouterFit:
         return torch.cat(logits), torch.cat(features)
 
     def state(self) -> State:
-        state = {
-            f"routed/moments/{k}/{key}": t for k, parts in enumerate(self.moments) for key, t in parts.items()
-        }
+        parts = [{"means": m.means, "scatter": m.scatter, "count": m.counts.sum()} for m in self.moments]
+        state = {f"routed/moments/{k}/{key}": t for k, part in enumerate(parts) for key, t in part.items()}
         return {**state, "routed/accuracies": torch.tensor(self.accuracies, dtype=torch.float64)}
 
     @staticmethod
     def from_state(extras: State, device: torch.device) -> RouterFit:
         fit = RouterFit()
         while moments := section(extras, f"routed/moments/{len(fit.moments)}", device):
-            fit.moments.append({key: moments[key] for key in ("means", "scatter", "count")})
+            # Only the total is stored, since no later task adds to these classes.
+            counts = torch.nn.functional.pad(moments["count"].view(1), (0, len(moments["means"]) - 1))
+            fit.moments.append(Statistics(counts, moments["means"], moments["scatter"]))
         if "routed/accuracies" in extras:
             fit.accuracies = extras["routed/accuracies"].view(len(BLENDS)).tolist()
         return fit

@@ -34,11 +34,14 @@ def find(folder: Path, name: str) -> Path | None:
 
 
 @contextmanager
-def claimed(path: PathLike) -> Iterator[None]:
-    """Refuse at once if another writer on this machine is busy with `path`. A dead one's claim lapses."""
+def claimed(path: PathLike, lock_file: Path | None = None) -> Iterator[None]:
+    """Refuse at once if another writer on this machine is busy with `path`. A dead one's claim lapses.
+
+    A `lock_file` on a shared disk keeps other machines out too.
+    """
     name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:24]
     # Not beside the output, whose folder may not exist yet, and should gain nothing else.
-    lock = FileLock(Path(tempfile.gettempdir(), f"growkit-{name}.lock"))
+    lock = FileLock(lock_file or Path(tempfile.gettempdir(), f"growkit-{name}.lock"))
     try:
         lock.acquire(timeout=0)
     except Timeout as error:

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-OWN_MODELS = ("mlp", "resnet18")
+# growkit's own networks, with the width and the preset of each.
+OWN_MODELS = {"mlp": {"width": 512, "preset": "dense"}, "resnet18": {"width": 64, "preset": "convolutional"}}
 # These say where and under what name a run happens, and not what it computes.
 INCIDENTAL = ("data_dir", "device", "name")
 
@@ -25,6 +26,9 @@ class Config(BaseModel):
     scenario: str = setting(..., "The sequence of tasks.")
     method: str = setting("sparsegrow", "How to learn them.")
     model: str = setting("mlp", "mlp, resnet18, or a pretrained checkpoint: a file, folder or hub id.")
+    preset: Literal["dense", "convolutional", "pretrained"] = setting(
+        "pretrained", "The defaults for a kind of network; the first two train it from scratch."
+    )
     width: int | None = setting(None, "Of the MLP (512) or of ResNet-18's first stage (64).", low=1)
     seed: int = setting(0, "For weights, permutations and the order of batches.")
     name: str | None = setting(None, "The run's label in reports.")

@@ -1,6 +1,5 @@
 """How a pretrained model wants its images: the size, the crop and the normalisation."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,7 +9,10 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 from torch import nn
 
-from growkit.errors import first_line
+from growkit.errors import refusing
+from growkit.integrations.libraries import is_from
+from growkit.pipeline.history import history_of
+from growkit.pipeline.recognition import suggest_architecture
 
 MAX_SIZE = 2048
 _Finite = Annotated[float, Field(allow_inf_nan=False)]
@@ -35,42 +37,49 @@ class Preprocessing(BaseModel):
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
         """From N×3×H×W RGB values in [0, 1] to the model's input."""
-        if len(self.mean) == 1:
-            pixels = (pixels * pixels.new_tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1, keepdim=True)
-        elif self.bgr:
-            pixels = pixels.flip(1)
-        mean, std = (pixels.new_tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
-        return (pixels - mean) / std
+        return Pixels(self, pixels.device)(pixels * 255).to(pixels.dtype)
+
+
+class Pixels:
+    """Turns N×C×H×W values from 0 to 255 into a model's inputs, on its device and in its memory format."""
+
+    def __init__(
+        self,
+        preprocessing: Preprocessing,
+        device: torch.device | str = "cpu",
+        layout: torch.memory_format = torch.contiguous_format,
+    ) -> None:
+        # Made once: a captured training step can't copy them to the device.
+        mean, std, self.luma = (
+            torch.tensor(values, device=device).view(-1, 1, 1)
+            for values in (preprocessing.mean, preprocessing.std, (0.299, 0.587, 0.114))
+        )
+        self.scale, self.shift, self.bgr, self.layout = (
+            1 / (255 * std),
+            -mean / std,
+            preprocessing.bgr,
+            layout,
+        )
+
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        floats = images.to(self.scale.device, non_blocking=True).float()
+        if len(self.scale) < floats.shape[1]:
+            floats = (floats * self.luma).sum(1, keepdim=True)
+        floats = floats.flip(1) if self.bgr else floats
+        return (floats * self.scale).add_(self.shift).contiguous(memory_format=self.layout)
 
 
 def preprocessing_of(model: nn.Module, folder: Path | None = None) -> Preprocessing | None:
-    """What the model, or the folder that its weights came from, states. None if they state nothing.
+    """The preprocessing that the model or its folder states, if any.
 
     A model of the user's own can state it as timm's do, in an attribute `pretrained_cfg`.
     """
-    library = next((kind.__module__.partition(".")[0] for kind in type(model).__mro__ if _is_known(kind)), "")
-    try:
-        if library == "transformers" and folder and (folder / "preprocessor_config.json").is_file():
+    with refusing(ConfigError, "can't use the model's preprocessing settings"):
+        if is_from(model, "transformers") and folder and (folder / "preprocessor_config.json").is_file():
             return _of_processor(folder)
         if settings := getattr(model, "pretrained_cfg", None):
-            return _of_timm(dict(settings) | _stored_timm_settings(folder))
-        if library == "torchvision":
-            return _of_torchvision(model)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ConfigError(f"can't use the model's preprocessing settings ({first_line(error)})") from error
-    return None
-
-
-def _is_known(kind: type) -> bool:
-    return kind.__module__.startswith(("transformers.", "torchvision."))
-
-
-def _stored_timm_settings(folder: Path | None) -> dict[str, Any]:
-    """A fine-tuned model's folder may differ from the defaults of its architecture."""
-    if folder is None or not (folder / "config.json").is_file():
-        return {}
-    config = json.loads((folder / "config.json").read_bytes())
-    return config.get("pretrained_cfg", config) if "architecture" in config else {}
+            return _of_timm(dict(settings))
+        return _of_torchvision(model) if is_from(model, "torchvision") else None
 
 
 def _of_timm(settings: dict[str, Any]) -> Preprocessing:
@@ -86,9 +95,6 @@ def _of_timm(settings: dict[str, Any]) -> Preprocessing:
 
 def _of_torchvision(model: nn.Module) -> Preprocessing | None:
     from torchvision.models import get_model_weights
-
-    from growkit.pipeline.history import history_of
-    from growkit.pipeline.recognition import suggest_architecture
 
     history = history_of(model)
     architecture = (history and history.architecture) or suggest_architecture(model)
@@ -120,19 +126,14 @@ def _of_processor(folder: Path) -> Preprocessing:
     if stated := getattr(processor, "crop_pct", None):
         # ConvNeXt's processor squeezes from 384 pixels on.
         crop, squeeze = (stated, False) if size < 384 else (1, True)
-    return Preprocessing.model_validate(
-        {
-            "size": size,
-            "mean": (-black * std).round(decimals=5).tolist(),
-            "std": std.round(decimals=5).tolist(),
-            "interpolation": _filter_name(getattr(processor, "resample", None)),
-            "crop": min(crop, 1),
-            "squeeze": squeeze,
-            "bgr": len(red) == 3 and bool(red[0] == black[0]),
-        }
-    )
-
-
-def _filter_name(resample: Any) -> str:
+    resample = getattr(processor, "resample", None)
     value = getattr(resample, "value", 2 if resample is None else resample)
-    return value if isinstance(value, str) else Image.Resampling(value).name.lower()
+    return Preprocessing(
+        size=size,
+        mean=(-black * std).round(decimals=5).tolist(),
+        std=std.round(decimals=5).tolist(),
+        interpolation=value if isinstance(value, str) else Image.Resampling(value).name.lower(),  # type: ignore[arg-type]
+        crop=min(crop, 1),
+        squeeze=squeeze,
+        bgr=len(red) == 3 and bool(red[0] == black[0]),
+    )

@@ -1,18 +1,52 @@
 """Read an image file as people have them: any format and mode, turned as the camera says."""
 
 import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import torch
 from growkit.recipes.errors import DataError
 from growkit.recipes.images.preprocessing import Preprocessing
 from PIL import Image, ImageOps
 
 from growkit.errors import refusing
+from growkit.limits import free_memory
+
+
+def read_images(
+    paths: Sequence[Path], preprocessing: Preprocessing, skipped: dict[str, str] | None = None
+) -> tuple[torch.Tensor, list[int]]:
+    """Read files in parallel. Returns N×3×S×S bytes, and which of the paths those are.
+
+    An unreadable file is refused or, with `skipped`, entered there with its cause.
+    """
+    side = preprocessing.size
+    if (needed := len(paths) * 3 * side**2) > 1e8 and needed > (free := free_memory()):
+        raise DataError(
+            f"{len(paths):,} images of side {side} take {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB of "
+            "memory is free; lower image_size"
+        )
+    images = np.empty((len(paths), 3, side, side), np.uint8)
+
+    def read(index: int) -> bool:
+        try:
+            images[index] = read_image(paths[index], preprocessing).transpose(2, 0, 1)
+        except DataError as error:
+            if skipped is None:
+                raise
+            skipped[str(paths[index])] = str(error)
+            return False
+        return True
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        rows = [index for index, is_read in enumerate(pool.map(read, range(len(paths)))) if is_read]
+    return torch.from_numpy(images if len(rows) == len(paths) else images[rows]), rows
 
 
 def read_image(path: Path, preprocessing: Preprocessing) -> np.ndarray:
-    """S×S×3 bytes. An image of that size is taken as it is."""
+    """Read one file as S×S×3 bytes. An image of that size is taken as it is."""
     # Pillow's decoders raise many kinds of error on a damaged file.
     with refusing(DataError, f"can't read the image {path}"), Image.open(path) as file:
         # JPEG can be decoded at a fraction of its size, which is several times faster.

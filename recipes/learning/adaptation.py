@@ -8,10 +8,13 @@ from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from growkit.recipes.learning.engine import Engine, batch_size
-from growkit.recipes.learning.examples import Examples
+from growkit.recipes.images.preprocessing import Pixels
+from growkit.recipes.learning.classifier import Classifier
+from growkit.recipes.learning.extraction import Examples, batch_size, extract
 from growkit.recipes.learning.features import Features
 from growkit.recipes.learning.held_out import ranks
+from growkit.recipes.training.loop import Batch, Learner, train
+from growkit.recipes.training.machine import Machine
 
 from growkit.api.freezing import new_entries
 from growkit.store.metadata import Tensors
@@ -26,113 +29,109 @@ _SMOOTHING = 0.1
 _SHIFT = 0.08
 
 
-class Adaptation:
-    """`state` is all that a resumed lesson needs, besides the backbone."""
+class _Probe(Learner):
+    """A linear classifier on fixed embeddings."""
 
-    def __init__(
-        self,
-        features: Features,
-        examples: Examples,
-        rows: torch.Tensor,
-        engine: Engine,
-        seed: int,
-        state: Tensors,
-    ) -> None:
-        self.examples, self.engine, self.seed, self.state = examples, engine, seed, state
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.weight = weight.requires_grad_()
+        self.optimizer = torch.optim.Adam([weight], weight_decay=1e-3)
+
+    def losses(self, images: torch.Tensor, labels: torch.Tensor) -> Iterator[torch.Tensor]:
+        yield F.cross_entropy(F.linear(images, self.weight), labels)
+
+
+class Adaptation(Learner):
+    """Trains the new entries under a fixed linear probe: an untrained head would distort the features.
+
+    `state` is all that a resumed lesson needs, besides the backbone.
+    """
+
+    def __init__(self, classifier: Classifier, machine: Machine, seed: int, state: Tensors) -> None:
+        self.preprocessing, self.machine, self.seed, self.state = (
+            classifier.preprocessing,
+            machine,
+            seed,
+            state,
+        )
+        features = classifier.features
         self.embedding = Features.drawn(features.backbone, features.taps[-1:], features.interpolate, seed)
-        self.embedding.to(engine.device)
-        # An equal share of each of the largest classes.
+        masks = new_entries(features.backbone.requires_grad_(False)).items()
+        self.places = {
+            features.backbone.get_parameter(name).requires_grad_(): new.flatten().nonzero()[:, 0]
+            for name, new in masks
+            if new.any()
+        }
+        # Adam sees the new entries alone, as one vector, so its state is small beside a large model.
+        self.values = torch.cat([p.detach().take(places) for p, places in self.places.items()])
+        self.optimizer = torch.optim.Adam([self.values])
+        for name in ("exp_avg", "exp_avg_sq"):
+            state[name] = state.get(name, torch.zeros_like(self.values)).to(machine.device)
+        state.setdefault("step", torch.zeros(()))
+        self.optimizer.state[self.values] = state
+
+    def run(self, examples: Examples, rows: torch.Tensor) -> Iterator[tuple[int, int]]:
+        """Train on an equal share of each of the largest classes. Yields the steps done, and all steps."""
         rows = rows[
             torch.isin(
                 examples.labels[rows], examples.labels[rows].bincount().argsort(stable=True)[-_CLASSES:]
             )
         ]
-        self.rows = rows[ranks(examples.labels[rows], examples.keys[rows]).argsort(stable=True)[:_IMAGES]]
-        self.classes = examples.labels[self.rows].unique()
-        self.batches = math.ceil(len(self.rows) / _BATCH)
-        self.steps = _EPOCHS * self.batches if len(self.classes) > 1 else 0
+        rows = rows[ranks(examples.labels[rows], examples.keys[rows]).argsort(stable=True)[:_IMAGES]]
+        examples = examples._replace(
+            labels=torch.searchsorted(examples.labels[rows].unique(), examples.labels)
+        )
+        steps = _EPOCHS * math.ceil(len(rows) / _BATCH)
+        yield int(self.state["step"]), steps
+        if examples.labels[rows].any() and ("probe" in self.state or self._fit_probe(examples, rows)):
+            for _ in train(self, self._batches(examples, rows, steps), self.machine):
+                yield int(self.state["step"]), steps
+        self.embedding.requires_grad_(False)
 
-    def run(self) -> Iterator[int]:
-        """Yields the steps done, whenever the lesson could be stored."""
-        if not self.steps:
-            return
-        if not self.state:
-            self._fit_probe()
-        backbone, device = self.embedding.backbone, self.engine.device
-        places = {
-            name: new.flatten().nonzero()[:, 0].to(device) for name, new in new_entries(backbone).items()
-        }
-        weights = {name: p for name, p in backbone.named_parameters() if len(places.get(name, ()))}
-        backbone.requires_grad_(False)
-        # Adam sees the new entries alone, as one vector.
-        values = torch.cat([p.take(places[name]) for name, p in weights.items()])
-        optimizer = torch.optim.Adam([values])
-        for name in ("exp_avg", "exp_avg_sq"):
-            self.state[name] = self.state.get(name, torch.zeros_like(values)).to(device)
-        optimizer.state[values] = {name: self.state[name] for name in ("step", "exp_avg", "exp_avg_sq")}
-        for parameter in weights.values():
-            parameter.requires_grad_()
-        for step in range(int(self.state["step"]), self.steps):
-            self._backward(step)
-            parts = [
-                (p * 0 if p.grad is None else p.grad).detach().take(places[name])
-                for name, p in weights.items()
-            ]
-            values.grad = torch.cat(parts).nan_to_num(0, 0, 0)
-            backbone.zero_grad()
-            share = (step + 0.5) / self.steps
-            optimizer.param_groups[0]["lr"] = (
-                _RATE * min(share / 0.15, 1) * (1 + math.cos(math.pi * share)) / 2
+    def _fit_probe(self, examples: Examples, rows: torch.Tensor) -> bool:
+        """Says whether any image could be read."""
+        embeddings, read = extract(self.embedding, examples, rows, self.preprocessing, self.machine)
+        if len(read):
+            centre = embeddings.mean(0)
+            scale = (embeddings - centre).norm(dim=1).mean().clamp(min=1e-12) / 8
+            probe = _Probe(torch.zeros(int(examples.labels[rows].max()) + 1, len(centre)))
+            batch = 0.01, (embeddings - centre) / scale, examples.labels[read]
+            list(train(probe, [batch] * 100, Machine(centre.device)))
+            self.state.update(centre=centre, probe=probe.weight.detach() / scale)
+        return bool(len(read))
+
+    def _batches(self, examples: Examples, rows: torch.Tensor, steps: int) -> Iterator[Batch]:
+        for step in range(int(self.state["step"]), steps):
+            epoch, batch = divmod(step, steps // _EPOCHS)
+            generator, share = torch.Generator().manual_seed(self.seed + epoch), (step + 0.5) / steps
+            images, read = examples.read(
+                rows[torch.randperm(len(rows), generator=generator)].split(_BATCH)[batch]
             )
-            optimizer.step()
-            for (name, parameter), part in zip(
-                weights.items(), values.split([len(p) for p in parts]), strict=True
-            ):
-                parameter.detach().put_(places[name], part)
-            yield step + 1
-        backbone.requires_grad_(False)
+            shift = (torch.rand(steps // _EPOCHS, 2, generator=generator)[batch] * 2 - 1) * _SHIFT
+            images = images.roll((shift * images.shape[-1]).round().int().tolist(), (2, 3))
+            rate = _RATE * min(share / 0.15, 1) * (1 + math.cos(math.pi * share)) / 2
+            yield rate, images, examples.labels[read]
 
-    def _targets(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.searchsorted(self.classes, self.examples.labels[rows])
-
-    @torch.enable_grad()
-    def _fit_probe(self) -> None:
-        """A linear probe that then stays fixed: an untrained head's gradients would distort the features."""
-        read = (self.examples.read(rows) for rows in self.rows.split(_BATCH))
-        parts = [(self.engine.run(self.embedding, inputs), rows) for inputs, rows in read if len(rows)]
-        if not parts:
-            self.steps = 0
-            self.state["step"] = torch.zeros(())
-            return
-        embeddings, rows = map(torch.cat, zip(*parts, strict=True))
-        centre = embeddings.mean(0)
-        scale = (embeddings - centre).norm(dim=1).mean().clamp(min=1e-12) / 8
-        weight = torch.zeros(len(self.classes), len(centre), requires_grad=True)
-        optimizer = torch.optim.Adam([weight], 0.01, weight_decay=1e-3)
-        for _ in range(100):
-            optimizer.zero_grad()
-            F.cross_entropy(F.linear((embeddings - centre) / scale, weight), self._targets(rows)).backward()
-            optimizer.step()
-        self.state.update(centre=centre, probe=weight.detach() / scale, step=torch.zeros(()))
-
-    @torch.enable_grad()
-    def _backward(self, step: int) -> None:
-        epoch, batch = divmod(step, self.batches)
-        generator = torch.Generator().manual_seed(self.seed + epoch)
-        order = torch.randperm(len(self.rows), generator=generator)
-        shifts = (torch.rand(self.batches, 2, generator=generator) * 2 - 1) * _SHIFT
-        inputs, rows = self.examples.read(self.rows[order.split(_BATCH)[batch]])
-        if not len(rows):
-            return
-        inputs = inputs.roll((shifts[batch] * inputs.shape[-1]).round().int().tolist(), (2, 3))
-        centre, probe = (self.state[name].to(self.engine.device) for name in ("centre", "probe"))
-        pieces = round(len(rows) / batch_size(inputs.shape[-1])) or 1
-        for part, targets in zip(inputs.chunk(pieces), self._targets(rows).chunk(pieces), strict=True):
-            with self.engine.autocast():
-                embeddings = self.embedding(self.engine.place(part))
+    def losses(self, images: torch.Tensor, labels: torch.Tensor) -> Iterator[torch.Tensor]:
+        centre, probe = (self.state[name].to(images.device) for name in ("centre", "probe"))
+        inputs = Pixels(self.preprocessing, images.device, self.machine.layout)(images)
+        pieces = round(len(labels) / batch_size(images.shape[-1])) or 1
+        for part, targets in (
+            zip(inputs.chunk(pieces), labels.chunk(pieces), strict=True) if len(labels) else ()
+        ):
+            with self.machine.autocast():
+                embeddings = self.embedding(part)
             logits = F.linear(embeddings.float() - centre, probe)
-            loss = F.cross_entropy(
-                logits, targets.to(logits.device), reduction="sum", label_smoothing=_SMOOTHING
-            )
-            if loss.requires_grad:
-                (loss / len(rows)).backward()
+            if logits.requires_grad:
+                yield F.cross_entropy(logits, targets, reduction="sum", label_smoothing=_SMOOTHING) / len(
+                    labels
+                )
+
+    def before_step(self) -> None:
+        parts = [(p * 0 if p.grad is None else p.grad).detach().take(at) for p, at in self.places.items()]
+        self.values.grad = torch.cat(parts).nan_to_num(0, 0, 0)
+        self.embedding.zero_grad()
+
+    def after_step(self) -> None:
+        parts = self.values.split([len(places) for places in self.places.values()])
+        for (parameter, places), part in zip(self.places.items(), parts, strict=True):
+            parameter.detach().put_(places, part)

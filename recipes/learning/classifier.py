@@ -5,14 +5,13 @@ from typing import Any, Literal
 import torch
 from growkit.recipes.images.preprocessing import Preprocessing
 from growkit.recipes.learning.features import Features
-from growkit.recipes.learning.heads import Head
 from growkit.recipes.learning.held_out import HeldOut
-from growkit.recipes.learning.statistics import Statistics
 from growkit.recipes.learning.taps import Tap
 from growkit.recipes.learning.variants import METHODS
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field
 from torch import nn
 
+from growkit.sparse.feature_statistics import Head, Statistics
 from growkit.store.metadata import Tensors
 
 # The entry in a checkpoint's notes. docs/classifier-format.md describes it.
@@ -24,20 +23,13 @@ class Description(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     version: Literal[1] = 1
-    method: str
+    method: Literal[*METHODS]  # type: ignore[valid-type]
     classes: list[str] = []
     preprocessing: Preprocessing
     taps: list[Tap] = Field(min_length=1, max_length=64)
     interpolate_pos_encoding: bool = False
     lessons: int = Field(default=0, ge=0)
     calibrated: bool = False
-
-    @field_validator("method")
-    @classmethod
-    def _is_known(cls, method: str) -> str:
-        if method not in METHODS:
-            raise ValueError(f"choose from {', '.join(METHODS)}")
-        return method
 
 
 class Classifier(nn.Module):
@@ -78,11 +70,11 @@ class Classifier(nn.Module):
         self.centre, self.weight, self.bias = (tensor.to(self.centre.device) for tensor in head)
 
     def labels_for(self, names: list[str]) -> list[int]:
-        """New names become new classes, after the known ones."""
+        """The label of each name. New names become new classes, after the known ones."""
         known = set(self.classes)
         added = [name for name in names if name not in known]
         self.classes.extend(added)
-        self.statistics.add_classes(len(added))
+        self.statistics = self.statistics.with_classes(len(added))
         weight = torch.cat([self.weight, self.weight.new_zeros(len(added), self.weight.shape[1])])
         self.set_head(Head(self.centre, weight, torch.cat([self.bias, self.bias.new_zeros(len(added))])))
         labels = {name: label for label, name in enumerate(self.classes)}

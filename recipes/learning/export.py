@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from growkit.recipes.learning.opening import Architecture
 from growkit.recipes.learning.outputs import check_output
 from growkit.recipes.learning.scorer import Scorer, open_scorer
+from growkit.recipes.opening import Architecture
 from torch import nn
 
 from growkit.errors import CheckpointError, RequestError, VerificationError, refusing

@@ -34,9 +34,9 @@ def _averaged(patches: torch.Tensor, grid: int) -> torch.Tensor:
 
 def _directions(count: int, width: int, generator: torch.Generator) -> torch.Tensor:
     """Random unit rows in orthogonal sets, which cover the space more evenly than independent ones."""
-    size = min(count, width)
+    size = min(count, width) or 1
     draws = (torch.randn(width, size, generator=generator) for _ in range(math.ceil(count / size)))
-    return torch.cat([torch.linalg.qr(draw).Q.T for draw in draws])[:count]
+    return torch.cat([torch.empty(0, width), *(torch.linalg.qr(draw).Q.T for draw in draws)])[:count]
 
 
 class Features(nn.Module):
@@ -59,12 +59,7 @@ class Features(nn.Module):
     @classmethod
     def drawn(cls, backbone: nn.Module, taps: Sequence[Tap], interpolate: bool, seed: int) -> "Features":
         generator = torch.Generator().manual_seed(seed)
-        sides = [
-            _directions(tap.side_channels, tap.channels, generator)
-            if tap.side_channels
-            else torch.empty(0, tap.channels)
-            for tap in taps
-        ]
+        sides = [_directions(tap.side_channels, tap.channels, generator) for tap in taps]
         return cls(backbone, taps, interpolate, sides)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:

@@ -1,31 +1,36 @@
-"""Linear classifiers in closed form, from the statistics alone, and the temperature that calibrates them."""
+"""The head of each method of `learn`, and the temperature that calibrates it."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
-from growkit.recipes.learning.statistics import Statistics
+
+from growkit.sparse import feature_statistics
+from growkit.sparse.feature_statistics import Head, Statistics
 
 # The logit of a class that has no image yet. It is finite, so that a file with infinity is a damaged one.
 _ABSENT = -1e30
 _TRACE_PROBES = 32
 
 
-class Head(NamedTuple):
-    centre: torch.Tensor
-    weight: torch.Tensor
-    bias: torch.Tensor
+def solved(method: Callable[[Statistics], Head], statistics: Statistics) -> Head:
+    """The method's head for the classes that have images. The others are never chosen."""
+    seen = statistics.counts > 0
+    centre, weight, bias = method(
+        Statistics(statistics.counts[seen], statistics.means[seen], statistics.scatter)
+    )
+    head = Head(centre, torch.zeros_like(statistics.means), torch.full(seen.shape, _ABSENT))
+    head.weight[seen], head.bias[seen] = weight, bias
+    return head
 
-    def __call__(self, features: torch.Tensor) -> torch.Tensor:
-        return F.linear(features.float() - self.centre, self.weight, self.bias)
 
-    def scaled(self, factor: float) -> "Head":
-        return Head(self.centre, self.weight * factor, (self.bias * factor).clamp(min=_ABSENT))
+def scaled(head: Head, factor: float) -> Head:
+    return Head(head.centre, head.weight * factor, (head.bias * factor).clamp(min=_ABSENT))
 
 
-def _variances(counts: torch.Tensor, means: torch.Tensor, scatter: torch.Tensor) -> torch.Tensor:
-    """Of each feature within a class, and never so small that noise or rounding could pass for a signal."""
+def _variances(statistics: Statistics) -> torch.Tensor:
+    """Each feature's variance within a class, never so small that noise could pass for a signal."""
+    counts, means, scatter = statistics.counts, statistics.means, statistics.scatter
     squares = scatter if scatter.ndim == 1 else scatter.diagonal()
     # The spread of the classes counts as one more image, which is all there is with one image a class.
     variances = (squares + means.var(0, correction=0)) / (counts.sum() - len(counts) + 1)
@@ -34,43 +39,19 @@ def _variances(counts: torch.Tensor, means: torch.Tensor, scatter: torch.Tensor)
     return variances + 0.05 * (alive.median() if len(alive) else 1)
 
 
-def _for_all_classes(
-    statistics: Statistics, centre: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
-) -> Head:
-    seen = statistics.counts > 0
-    head = Head(centre, torch.zeros_like(statistics.means), torch.full(seen.shape, _ABSENT))
-    head.weight[seen], head.bias[seen] = weight, bias
-    return head
-
-
-def _seen(statistics: Statistics) -> tuple[torch.Tensor, torch.Tensor]:
-    seen = statistics.counts > 0
-    return statistics.counts[seen].float(), statistics.means[seen]
-
-
 def nearest_mean(statistics: Statistics) -> Head:
     """The nearest class mean, with each feature in units of its standard deviation."""
-    counts, means = _seen(statistics)
-    centre = means.mean(0)
-    weight = (means - centre) / _variances(counts, means, statistics.scatter)
-    return _for_all_classes(statistics, centre, weight, -(weight * (means - centre)).sum(1) / 2)
+    return feature_statistics.lda(statistics.means, lambda rows: rows / _variances(statistics))
 
 
 def discriminant(statistics: Statistics) -> Head:
     """LDA with equal priors. The fewer the images, the more the covariance and the class means shrink."""
-    counts, means = _seen(statistics)
+    counts, means = statistics.counts, statistics.means
     width, freedom = means.shape[1], max(counts.sum().item() - len(counts), 1)
-    variances = _variances(counts, means, statistics.scatter)
+    variances = _variances(statistics)
     # The floor keeps the factorisation safe in float32.
     shrinkage = max(width / (width + counts.sum().item()), 0.01)
-    covariance = statistics.scatter * ((1 - shrinkage) / freedom)
-    covariance.diagonal().add_(shrinkage * variances)
-    factor = torch.linalg.cholesky(covariance)
-    del covariance
-
-    def solve(rows: torch.Tensor) -> torch.Tensor:
-        return torch.cholesky_solve(rows.T, factor).T
-
+    solve = feature_statistics.ridge(statistics.scatter * ((1 - shrinkage) / freedom), shrinkage * variances)
     # The expected squared distance of an image from its class's mean: Hutchinson's estimate of the trace,
     # raised from the training images' value to that of new ones.
     signs = torch.randn(_TRACE_PROBES, width, generator=torch.Generator().manual_seed(0)).sign()
@@ -90,22 +71,17 @@ def discriminant(statistics: Statistics) -> Head:
     distances = (offsets * directions).sum(1)
     lift = 0.5 * distances.mean() + 1e-12
     norms = (distances + lift).sqrt()
-    return _for_all_classes(statistics, shares @ means, directions / norms[:, None], lift / norms)
+    return Head(shares @ means, directions / norms[:, None], lift / norms)
 
 
 def ridge(statistics: Statistics) -> Head:
     """Ridge regression onto one-hot targets, as in RanPAC, with a penalty that suits the features' scale."""
-    counts, means = _seen(statistics)
-    centre = counts @ means / counts.sum()
-    sums = (means - centre) * counts[:, None]
-    gram = torch.addmm(statistics.scatter, sums.T, means - centre)
-    variance = gram.diagonal().mean().item() / counts.sum().item()
-    penalty = max(0.3 * len(gram), 0.01 * counts.sum().item()) * (
-        variance + 1e-4 * centre.square().mean().item()
-    )
-    gram.diagonal().add_(penalty + 1e-12)
-    weight = torch.cholesky_solve(sums.T, torch.linalg.cholesky(gram)).T
-    return _for_all_classes(statistics, centre, weight, counts / counts.sum())
+    total = statistics.counts.sum().item()
+    centre = statistics.counts.float() @ statistics.means / total
+    gram, sums = statistics.moments(centre)
+    scale = gram.diagonal().mean() / total + 1e-4 * centre.square().mean()
+    weight = feature_statistics.ridge(gram, max(0.3 * len(gram), 0.01 * total) * scale)(sums)
+    return Head(centre, weight, statistics.counts / total)
 
 
 def inverse_temperature(logits: torch.Tensor, labels: torch.Tensor) -> float:

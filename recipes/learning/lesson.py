@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,9 @@ from growkit.recipes.errors import DataError, DivergedError
 from growkit.recipes.learning import heads, held_out
 from growkit.recipes.learning.adaptation import Adaptation
 from growkit.recipes.learning.classifier import Classifier
-from growkit.recipes.learning.engine import Engine
-from growkit.recipes.learning.examples import Examples
+from growkit.recipes.learning.extraction import Examples, extract
 from growkit.recipes.learning.variants import METHODS
+from growkit.recipes.training.machine import Machine
 
 from growkit.errors import refusing
 from growkit.store.metadata import Tensors
@@ -27,6 +28,9 @@ class Position:
     must_adapt: bool = False
     adaptation: Tensors = field(default_factory=dict)
     images: int = 0
+    # From the path of each unreadable image to the cause.
+    skipped: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 class Scored(NamedTuple):
@@ -37,26 +41,26 @@ class Scored(NamedTuple):
     was_right: torch.Tensor
 
 
-def study(
-    classifier: Classifier, examples: Examples, engine: Engine, position: Position, seed: int
+def accumulate_features(
+    classifier: Classifier, examples: Examples, machine: Machine, position: Position, seed: int
 ) -> Iterator[tuple[str, int, int]]:
-    """Yields what it is doing, and how much of how much is done, whenever the lesson could be stored."""
+    """Add the images' features to the classifier, after training its new channels if it has any.
+
+    Yields what it is doing, and how much of how much is done, whenever the lesson could be stored.
+    """
     is_held = held_out.choose(examples.labels, examples.keys, len(classifier.classes))
     if position.must_adapt:
-        rows = (~is_held).nonzero()[:, 0]
-        adaptation = Adaptation(classifier.features, examples, rows, engine, seed, position.adaptation)
-        yield "Training the new channels", int(position.adaptation.get("step", 0)), adaptation.steps
-        for step in adaptation.run():
-            yield "Training the new channels", step, adaptation.steps
+        adaptation = Adaptation(classifier, machine, seed, position.adaptation)
+        for step, steps in adaptation.run(examples, (~is_held).nonzero()[:, 0]):
+            yield "Training the new channels", step, steps
         position.must_adapt, position.adaptation = False, {}
     total = len(examples.labels)
     yield "Reading images", position.images, total
     while position.images < total:
         end = min(position.images + _CHUNK, total)
-        # Few at a time, so that a short lesson takes as much memory as a long one.
-        read = (examples.read(rows) for rows in torch.arange(position.images, end).split(32))
-        if parts := [(engine.run(classifier.features, inputs), rows) for inputs, rows in read if len(rows)]:
-            features, rows = map(torch.cat, zip(*parts, strict=True))
+        rows = torch.arange(position.images, end)
+        features, rows = extract(classifier.features, examples, rows, classifier.preprocessing, machine)
+        if len(rows):
             if not features.isfinite().all():
                 raise DivergedError("the model gives NaN or infinite features for some of these images")
             labels, held = examples.labels[rows], is_held[rows]
@@ -68,21 +72,21 @@ def study(
         yield "Reading images", end, total
 
 
-def conclude(classifier: Classifier) -> Scored:
-    """The held-out images give the scores and the temperature. The head that is kept learns from them too."""
+def fit_head(classifier: Classifier) -> Scored:
+    """Solve the head, and score and calibrate it on the held-out images, which it then learns from too."""
     statistics, held, description = classifier.statistics, classifier.held_out, classifier.description
-    solve = getattr(heads, METHODS[description.method].head)
+    solve = partial(heads.solved, getattr(heads, METHODS[description.method].head))
     # A class whose other images were unreadable has nothing to be scored by.
     held = _keep(classifier, statistics.counts[held.labels] > 0)
     if not statistics.counts.any():
         raise DataError("none of the images can be read; convert them to JPEG or PNG")
     with refusing(DivergedError, "the statistics give no classifier"):
         logits = solve(statistics)(held.features)
-        head = solve(statistics.plus(held.features, held.labels))
+        head = solve(statistics.with_classes(0).add(held.features, held.labels))
     seen = (statistics.counts > 0).nonzero()[:, 0]
     description.calibrated = len(held.labels) > 0 and len(seen) > 1
     sample = (logits, held.labels) if description.calibrated else (head(statistics.means[seen]), seen)
-    classifier.set_head(head.scaled(heads.inverse_temperature(*sample)))
+    classifier.set_head(heads.scaled(head, heads.inverse_temperature(*sample)))
     description.lessons += 1
     predicted = logits.argmax(1)
     classifier.held_out = held._replace(was_right=(predicted == held.labels).long())
@@ -91,7 +95,7 @@ def conclude(classifier: Classifier) -> Scored:
 
 
 def _keep(classifier: Classifier, kept: torch.Tensor) -> held_out.HeldOut:
-    """The other held-out images join the statistics."""
+    """Keep these held-out images, and move the others into the statistics."""
     if not kept.all():
         released = classifier.held_out.rows(~kept)
         classifier.statistics.add(released.features, released.labels)

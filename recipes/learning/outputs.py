@@ -30,7 +30,7 @@ def check_output(out: Path, suffix: str, source: object, force: bool) -> None:
         raise CheckpointError(f"can't write {out}: {error.strerror}") from error
 
 
-def check_table(out: Path, inputs: list[str]) -> None:
+def check_table(out: Path, inputs: list[str | Path]) -> None:
     """An earlier table is replaced, but no input: `--csv *.jpg` would take the first photo for its file."""
     if not os.path.isfile(out):
         check_output(out, out.suffix, None, force=True)

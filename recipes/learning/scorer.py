@@ -4,12 +4,10 @@ import torch
 from growkit.recipes.errors import ConfigError
 from growkit.recipes.images.preprocessing import Preprocessing
 from growkit.recipes.learning.classifier import Classifier
-from growkit.recipes.learning.opening import Architecture, open_checkpoint, stored_model
-from growkit.recipes.scenarios.start import NOTE, Start
+from growkit.recipes.opening import Architecture, open_model
 from growkit.recipes.training.method import logits
 from torch import nn
 
-from growkit.errors import CheckpointError, refusing
 from growkit.store.files import PathLike
 
 
@@ -26,15 +24,11 @@ class Scorer(nn.Module):
 
 
 def open_scorer(model: PathLike | nn.Module, architecture: Architecture) -> Scorer:
-    """Of a file that `learn` or `run` wrote, or of a classifier that `growkit.load` gave."""
-    name, notes = "this model", {}
-    if not isinstance(model, nn.Module):
-        source = open_checkpoint(model, architecture)
-        name, notes, model = str(model), source.stored_notes, stored_model(source)
-    if isinstance(model, Classifier):
-        return Scorer(model, model.classes, model.preprocessing)
-    if NOTE not in notes:
+    """Open a file that `learn` or `run` wrote, or what `growkit.load` made of one."""
+    opened, start, _, _ = open_model(model, architecture)
+    if isinstance(opened, Classifier):
+        return Scorer(opened, opened.classes, opened.preprocessing)
+    if not (start.classes and start.preprocessing):
+        name = "this model" if opened is model else model
         raise ConfigError(f"{name} names no classes; teach it some with `growkit learn`")
-    with refusing(CheckpointError, f"the classes or the preprocessing in {name} are damaged"):
-        run = Start.model_validate(notes[NOTE])
-        return Scorer(model, run.classes, Preprocessing.model_validate(run.preprocessing))
+    return Scorer(opened, start.classes, start.preprocessing)

@@ -4,31 +4,55 @@ import glob
 import inspect
 import warnings
 from functools import partial
+from typing import Any
 
 import torch
 from growkit.recipes.errors import ConfigError
 from growkit.recipes.images.preprocessing import Preprocessing
 from growkit.recipes.learning.classifier import Classifier, Description
 from growkit.recipes.learning.features import Features, run_backbone
-from growkit.recipes.learning.heads import Head
 from growkit.recipes.learning.held_out import HeldOut
-from growkit.recipes.learning.statistics import Statistics
+from growkit.recipes.learning.lesson import Position
 from growkit.recipes.learning.taps import choose_taps
 from growkit.recipes.learning.variants import METHODS
 from torch import nn
 
 import growkit
+from growkit.apply.copying import copy_with
 from growkit.errors import Attempt, GrowkitError
+from growkit.integrations.libraries import is_from
 from growkit.integrations.transformers import StockLoaderWarning
+from growkit.pipeline.analysis import core_of
+from growkit.sparse.feature_statistics import Head, Statistics
 
 _NEW_CHANNELS = 16
 _RANDOM_FEATURES = 5000
 
 
+def backbone_of(model: nn.Module) -> nn.Module:
+    """A float32 copy on the CPU. Of a model for images and text, such as CLIP, only the part for images."""
+    for name in ("vision_model", "encoder") if is_from(model, "transformers") else ():
+        part: Any = getattr(model, name, None)
+        # A part with a config of its own is a whole model, and not just the blocks of one.
+        if getattr(part, "main_input_name", None) == "pixel_values" and part.config is not model.config:
+            return backbone_of(part)
+    if not any(parameter.ndim > 1 for parameter in model.parameters()):
+        raise ConfigError("the model has no linear or convolutional layer")
+    return copy_with(core_of(model), {}).to("cpu", torch.float32).eval()
+
+
+def usual_preprocessing(backbone: nn.Module) -> Preprocessing:
+    """ImageNet's, for a model that states none."""
+    stem = next((layer for layer in backbone.modules() if isinstance(layer, nn.Conv2d)), None)
+    grey: dict[str, Any] = {"mean": (0.449,), "std": (0.226,)} if stem and stem.in_channels == 1 else {}
+    size = getattr(getattr(backbone, "config", None), "image_size", None)
+    return Preprocessing(size=size if isinstance(size, int) and size <= 512 else 224, **grey)
+
+
 def new_classifier(
     backbone: nn.Module, method: str, preprocessing: Preprocessing, example: torch.Tensor, seed: int
-) -> tuple[Classifier, bool, list[str]]:
-    """Also whether the backbone grew, which it does in place, and notes. `example` is a few of its inputs."""
+) -> tuple[Classifier, Position]:
+    """Make the classifier, and the start of its first lesson. The backbone may grow, in place."""
     variant, notes = METHODS[method], []
     interpolate = _needs_interpolation(backbone.eval(), example)
     if variant.grows:
@@ -54,21 +78,18 @@ def new_classifier(
         )
         features.projection = nn.Parameter(draw / width**0.5, requires_grad=False)
         width = len(draw)
-    classifier = Classifier(
-        Description(
-            method=method, preprocessing=preprocessing, taps=taps, interpolate_pos_encoding=interpolate
-        ),
-        features,
-        Head(torch.zeros(width), torch.zeros(0, width), torch.zeros(0)),
-        Statistics.empty(width, diagonal=variant.head == "nearest_mean"),
-        HeldOut.empty(width),
+    description = Description(
+        method=method, preprocessing=preprocessing, taps=taps, interpolate_pos_encoding=interpolate
     )
-    return classifier.to(example.device), variant.grows and not notes, notes
+    head = Head(torch.zeros(width), torch.zeros(0, width), torch.zeros(0))
+    statistics = Statistics.empty(width, diagonal=variant.head == "nearest_mean")
+    classifier = Classifier(description, features, head, statistics, HeldOut.empty(width))
+    return classifier.to(example.device), Position(variant.grows and not notes, notes=notes)
 
 
 @torch.no_grad()
 def _needs_interpolation(backbone: nn.Module, example: torch.Tensor) -> bool:
-    """transformers' ViTs take another size than their own only if they are told to."""
+    """Whether the model takes this size only with `interpolate_pos_encoding`, as transformers' ViTs do."""
     may_interpolate = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
     for interpolate in (False, True) if may_interpolate else (False,):
         with Attempt("running the model") as attempt:
@@ -81,7 +102,7 @@ def _needs_interpolation(backbone: nn.Module, example: torch.Tensor) -> bool:
 
 
 def _widen(backbone: nn.Module, example: torch.Tensor, interpolate: bool, seed: int) -> None:
-    """Inside the blocks, where one layer writes a group. The residual stream keeps its width."""
+    """Widen the groups that one layer writes, which lie inside blocks. The residual stream stays."""
     inputs = {"pixel_values": example, "interpolate_pos_encoding": True} if interpolate else example
     groups = growkit.analyze(backbone, inputs).groups
     inner = [glob.escape(group.writers[0]) for group in groups if not group.held and len(group.writers) == 1]

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from growkit.recipes.learning.classifier import KIND, VERSION, Classifier, Description
 from growkit.recipes.learning.features import Features
-from growkit.recipes.learning.heads import Head
 from growkit.recipes.learning.held_out import HeldOut
-from growkit.recipes.learning.statistics import Statistics
 from growkit.recipes.learning.variants import METHODS
 from torch import nn
 
 from growkit.errors import CheckpointError, refusing
+from growkit.sparse.feature_statistics import Head, Statistics
 from growkit.store.metadata import Tensors
 
 
@@ -39,9 +38,7 @@ def _restore(backbone: nn.Module, extras: Tensors, description: Description) -> 
     if len(set(description.classes)) != classes:
         raise ValueError("a class is named twice")
     sides = [
-        take(f"side/{index}", tap.side_channels, tap.channels)
-        if tap.side_channels
-        else torch.empty(0, tap.channels)
+        take(f"side/{index}", tap.side_channels, tap.channels) if tap.side_channels else torch.empty(0)
         for index, tap in enumerate(description.taps)
     ]
     projection = take("projection", None, None) if variant.projects else None

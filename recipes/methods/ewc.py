@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from growkit.recipes.methods.strength import StrengthSettings
-from growkit.recipes.training.method import Batches, Method, Setup
+from growkit.recipes.methods.teacher import StrengthSettings
+from growkit.recipes.training.method import Batches, Method
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
 from growkit.api.carry import carry
 from growkit.reporting.report import Report
-from growkit.sparse.gate import State, section
+from growkit.sparse.gate import State
 
 # Per-sample gradients are taken for about this many numbers at a time.
 _CHUNK_NUMBERS = 2**22
@@ -41,15 +41,13 @@ def fisher_diagonal(model: nn.Module, batches: Batches) -> State:
 class EWC(Method):
     name = "ewc"
     Settings = StrengthSettings
+    stored = ("fisher", "pull")
+    fisher: State
+    pull: State
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
         return {"strength": 7.0, "samples": 500}
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.fisher: State = {}
-        self.pull: State = {}
 
     @torch.no_grad()
     def before_step(self) -> None:
@@ -68,11 +66,3 @@ class EWC(Method):
         grown = super().grow(example, **options)
         self.fisher, self.pull = carry(self.model, self.fisher), carry(self.model, self.pull)
         return grown
-
-    def state(self) -> tuple[State, dict[str, Any]]:
-        sums = {"fisher": self.fisher, "pull": self.pull}
-        return {f"{kind}/{name}": t for kind, tensors in sums.items() for name, t in tensors.items()}, {}
-
-    def load_state(self, extras: State, notes: dict[str, Any]) -> None:
-        device = self.setup.example.device
-        self.fisher, self.pull = section(extras, "fisher", device), section(extras, "pull", device)

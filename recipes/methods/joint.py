@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from growkit.recipes.scenarios.tasks import Split
 from growkit.recipes.training.method import Method
 
@@ -14,4 +15,5 @@ class Joint(Method):
         return {"lr": 0.05}
 
     def training_data(self, task: int) -> Split:
-        return Split.join([seen.train() for seen in self.setup.scenario.tasks[: task + 1]])
+        seen = [each.train() for each in self.setup.scenario.tasks[: task + 1]]
+        return Split(torch.cat([split.images for split in seen]), torch.cat([split.labels for split in seen]))

@@ -1,8 +1,7 @@
 """Learning without forgetting (Li and Hoiem 2017): on the new data, stay close to the previous model."""
 
 import torch
-from growkit.recipes.methods.strength import StrengthSettings
-from growkit.recipes.methods.teacher import Distilling
+from growkit.recipes.methods.teacher import Distilling, StrengthSettings
 from growkit.recipes.training.method import logits
 from torch import nn
 

@@ -10,7 +10,7 @@ from growkit.recipes.training.method import Batches, Method, Setup
 
 from growkit.api.carry import carry
 from growkit.reporting.report import Report
-from growkit.sparse.gate import State, section
+from growkit.sparse.gate import State
 from growkit.sparse.pruner import cutoff
 
 
@@ -19,6 +19,9 @@ class PackNet(SparseGrowMethod):
 
     name = "packnet"
     growths = Method.growths
+    stored = ("kept",)
+    # False for the entries that this task has pruned.
+    kept: State
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
@@ -27,8 +30,6 @@ class PackNet(SparseGrowMethod):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.epochs += math.ceil(self.epochs / 2)
-        # Zero for the entries that this task has pruned, and one for the others.
-        self.kept: State = {}
 
     def options(self) -> dict[str, Any]:
         return {**super().options(), "alpha": 0.0, "density": None, "threshold_mode": "ramp"}
@@ -39,7 +40,7 @@ class PackNet(SparseGrowMethod):
             for name, pruner in self.sparse.pruners.items():
                 magnitudes = pruner.parameter.detach().abs() * ~pruner.preserved
                 large = magnitudes > cutoff(magnitudes, math.ceil(pruner.free_count / left))
-                self.kept[name] = (large | pruner.preserved).to(magnitudes.dtype)
+                self.kept[name] = large | pruner.preserved
             self.after_step()
 
     def after_step(self) -> None:
@@ -56,13 +57,3 @@ class PackNet(SparseGrowMethod):
             name: kept for name, kept in carry(self.model, self.kept, 1).items() if name in self.kept
         }
         return grown
-
-    def state(self) -> tuple[State, dict[str, Any]]:
-        extras, notes = super().state()
-        return extras | {f"kept/{name}": kept.bool() for name, kept in self.kept.items()}, notes
-
-    def load_state(self, extras: State, notes: dict[str, Any]) -> None:
-        super().load_state(extras, notes)
-        self.kept = {
-            name: kept.float() for name, kept in section(extras, "kept", self.setup.example.device).items()
-        }

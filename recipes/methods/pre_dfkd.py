@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from growkit.recipes.config.shared import setting
 from growkit.recipes.methods.generators import LATENT, encoder, generator
-from growkit.recipes.methods.strength import StrengthSettings
-from growkit.recipes.methods.teacher import Distilling
+from growkit.recipes.methods.teacher import Distilling, StrengthSettings
 from growkit.recipes.training.method import Setup, logits
 from growkit.recipes.training.networks import head_of, takes_channels_last
 from growkit.recipes.training.optimizers import load_optimizer_state, optimizer_state
@@ -65,10 +64,10 @@ class PreDFKD(Distilling):
         if self.step % _STUDENT_STEPS == 0:
             novel = self._train_novel(self.teacher)
             self._train_memory(self.teacher, novel)
-            self.images = torch.cat([novel, self._remember(self.teacher, len(novel) // 8)])
-            self.targets = logits(self.teacher, self.images)
+            self.imagined = torch.cat([novel, self._remember(self.teacher, len(novel) // 8)])
+            self.targets = logits(self.teacher, self.imagined)
         self.step += 1
-        real, imagined = logits(network, torch.cat([x, self.images])).split([len(x), len(self.images)])
+        real, imagined = logits(network, torch.cat([x, self.imagined])).split([len(x), len(self.imagined)])
         return self.task_loss(real, y) + self.config.strength * l1_loss(imagined, self.targets)
 
     def _latents(self, count: int) -> torch.Tensor:

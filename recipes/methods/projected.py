@@ -23,7 +23,7 @@ class Projected(SparseGrowMethod):
         # Projecting a step costs the same whatever the batch.
         batch = {"batch_size": 256} if "mnist" in config.scenario else {}
         usual = {"lr": 0.1, "softness": 0.5, "growth": "auto", **batch}
-        if config.model != "resnet18" or config.literal:
+        if config.preset != "convolutional" or config.literal:
             return usual
         # New classes come from the solved head, which needs features that stand still more than new ones.
         brings_classes = config.groups or SCENARIOS[config.scenario].groups
@@ -31,13 +31,8 @@ class Projected(SparseGrowMethod):
 
     def make_sparse(self) -> ProjectedSparseGrow:
         config = self.config
-        return ProjectedSparseGrow(
-            self.model,
-            self.setup.optimizer,
-            softness=config.softness,
-            literal=config.literal,
-            seed=config.seed,
-        )
+        options = {"softness": config.softness, "literal": config.literal, "seed": config.seed}
+        return ProjectedSparseGrow(self.model, self.optimizer, **options)
 
     def end_task(self, sample: Callable[[], Batches]) -> None:
         self.sparse.end_task(sample())

@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 import torch
 from growkit.recipes.config.shared import Config, setting
 from growkit.recipes.errors import ConfigError
-from growkit.recipes.training.augmentation import augmented
 from growkit.recipes.training.method import Batches, Method, Setup
 
-from growkit.sparse.gate import State, section
+from growkit.sparse.gate import State
 
 
 class ReplaySettings(Config):
@@ -27,6 +26,8 @@ class ReplaySettings(Config):
 
 class Replaying(Method):
     Settings: ClassVar[type[Config]] = ReplaySettings
+    stored = ("buffer",)
+    buffer: State
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
@@ -39,19 +40,15 @@ class Replaying(Method):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        if setup.machine.world > 1:
             raise ConfigError(f"{self.name} keeps one buffer, and runs in one process")
-        self.buffer: State = {}
         self.seen = 0
-
-    def begin_step(self, images: torch.Tensor) -> None:
-        self.images = images
 
     def recall(self, count: int) -> tuple[torch.Tensor, State]:
         """Stored images, augmented anew, with what was stored beside them."""
         rows = torch.randperm(len(self.buffer["images"]))[:count].to(self.images.device)
         drawn = {key: tensor[rows] for key, tensor in self.buffer.items()}
-        return self.setup.pixels(augmented(drawn["images"], self.config.augment)), drawn
+        return self.inputs(drawn["images"]), drawn
 
     def remember(self, **beside: torch.Tensor) -> None:
         """Each image that was ever seen is in the buffer with the same chance (Vitter's algorithm R)."""
@@ -71,7 +68,8 @@ class Replaying(Method):
         return {"stored_images": len(self.buffer["images"])}
 
     def state(self) -> tuple[State, dict[str, Any]]:
-        return {f"buffer/{key}": tensor for key, tensor in self.buffer.items()}, {"seen": self.seen}
+        return super().state()[0], {"seen": self.seen}
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
-        self.buffer, self.seen = section(extras, "buffer", self.setup.example.device), int(notes["seen"])
+        super().load_state(extras, notes)
+        self.seen = int(notes["seen"])

@@ -23,7 +23,7 @@ from growkit.sparse.routed_model import RoutedModel
 class Routed(SparseGrowMethod):
     name = "sparsegrow-routed"
     growths = ("none", "widen", "auto")
-    pretrained_defaults: ClassVar[dict[str, Any]] = {"lr": 3e-3, "head": "own"}
+    presets: ClassVar[dict[str, Any]] = {"pretrained": {"lr": 3e-3, "head": "own"}}
     has_fixed_predictor = True
     sparse: RoutedSparseGrow
 
@@ -38,10 +38,19 @@ class Routed(SparseGrowMethod):
     def defaults(cls, config: Any) -> dict[str, Any]:
         # Permutations lie so far apart that the router needs little more than their means.
         rank = {"router_rank": 2} if config.scenario.startswith("permuted") else {}
-        usual = {"reading": "learned", "lr": 0.1, "growth": "auto", **rank, **unless_alpha(config, 0.04)}
-        if config.model == "resnet18" and not config.literal:
+        usual = {
+            "threshold_mode": "learned",
+            "lr": 0.1,
+            "growth": "auto",
+            **rank,
+            **unless_alpha(config, 0.04),
+        }
+        if config.preset == "convolutional" and not config.literal:
             # A convolutional network has far fewer weights to spare than the MLP.
-            usual |= {"reading": "ramp", **unless_alpha(config, round(1 / max(config.tasks or 4, 4), 4))}
+            usual |= {
+                "threshold_mode": "ramp",
+                **unless_alpha(config, round(1 / max(config.tasks or 4, 4), 4)),
+            }
         return usual | keeping_pretrained(config, can_grow=True)
 
     def make_sparse(self) -> RoutedSparseGrow:
@@ -49,11 +58,11 @@ class Routed(SparseGrowMethod):
         self.needs_every_class = not config.literal
         return RoutedSparseGrow(
             self.model,
-            self.setup.optimizer,
+            self.optimizer,
             inherit=config.inherit,
             router=config.router,
             router_rank=config.router_rank,
-            features="network" if config.is_pretrained else "input",
+            features="network" if config.preset == "pretrained" else "input",
             **self.options(),
         )
 

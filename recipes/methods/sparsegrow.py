@@ -20,13 +20,13 @@ _LARGEST_GRADIENT = 1.0
 # The share of a pretrained model's weights that a method keeps if it can't grow room for new tasks.
 _PRESERVED = 0.7
 _OTHER_GROWTH = {"growth", "init", "channels", "grow_after", "warmup_epochs"}
-_ON_RESNET = {"lr": 0.05, "later_lr": 0.1, "reading": "learned", "freeze_statistics": False}
+_CONVOLUTIONAL = {"lr": 0.05, "later_lr": 0.1, "threshold_mode": "learned", "freeze_statistics": False}
 
 
 class SparseSettings(Config):
     alpha: float | None = setting(None, "Sparse methods: the weight of the threshold penalty.", low=0)
     density: float | None = setting(None, "Instead of alpha: the share a task keeps.", low=1e-6, high=1)
-    threshold_mode: Literal["ramp", "learned"] = setting("ramp", "What moves the thresholds.", key="reading")
+    threshold_mode: Literal["ramp", "learned"] = setting("ramp", "What moves the thresholds.")
     preserve: float = setting(0.0, "Sparse methods: the share of pretrained weights to keep.", high=1)
     freeze_statistics: bool = setting(True, "Sparse methods: BatchNorm's statistics stay after task 1.")
     literal: bool = setting(False, "Sparse methods: as the paper has it, with clipping.", missing=True)
@@ -40,13 +40,13 @@ class SparseSettings(Config):
 
 def unless_alpha(config: SparseSettings, density: float) -> dict[str, Any]:
     """A default density, as a share of what a pretrained model leaves free."""
-    share = round(density * (1 - _PRESERVED), 4) if config.is_pretrained else density
+    share = round(density * (1 - _PRESERVED), 4) if config.preset == "pretrained" else density
     return {"density": share} if config.alpha is None else {}
 
 
 def keeping_pretrained(config: SparseSettings, can_grow: bool) -> dict[str, Any]:
-    """Pruning a backbone harms it. Where the method may grow, all of it is kept, and new channels learn."""
-    if not config.is_pretrained:
+    """The defaults that keep a pretrained model's weights: all of them, where new channels can learn."""
+    if config.preset != "pretrained":
         return {}
     grows = can_grow and (config.growth == "auto" or not config.model_fields_set & _OTHER_GROWTH)
     if grows and not config.literal:
@@ -62,12 +62,14 @@ class SparseGrowMethod(Method):
 
     @classmethod
     def defaults(cls, config: Any) -> dict[str, Any]:
-        tasks, on_resnet = max(config.tasks or 5, 4), config.model == "resnet18" and not config.literal
+        tasks, is_convolutional = (
+            max(config.tasks or 5, 4),
+            config.preset == "convolutional" and not config.literal,
+        )
         # All tasks together take four fifths of the weights. Of a few on a ResNet, the first ones take more.
-        density = round((1.4 if on_resnet and tasks <= 5 else 0.8) / tasks, 4)
+        density = round((1.4 if is_convolutional and tasks <= 5 else 0.8) / tasks, 4)
         usual = {"growth": "widen", "warmup_epochs": 1, **unless_alpha(config, density)}
-        if on_resnet:
-            usual |= _ON_RESNET
+        usual |= _CONVOLUTIONAL if is_convolutional else {}
         return usual | keeping_pretrained(config, "auto" in cls.growths)
 
     def __init__(self, setup: Setup) -> None:
@@ -90,7 +92,7 @@ class SparseGrowMethod(Method):
         }
 
     def make_sparse(self) -> SparseGrow:
-        return SparseGrow(self.model, self.setup.optimizer, **self.options())
+        return SparseGrow(self.model, self.optimizer, **self.options())
 
     def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
         self.sparse.ramp_steps = max(1, int(_RAMP_SHARE * steps))
@@ -113,15 +115,6 @@ class SparseGrowMethod(Method):
     def grow(self, example: torch.Tensor, **options: Any) -> Report:
         return self.sparse.expand(example, **options)
 
-    def is_short(self) -> bool:
-        return bool(self.sparse.shortages())
-
-    def grow_as_needed(self, example: torch.Tensor, budget: int) -> list[Report]:
-        return self.sparse.auto_expand(example, budget)
-
-    def keep_ratio(self) -> float:
-        return self.sparse.keep_ratio()
-
     def used_parameters(self) -> int:
         return super().used_parameters() - sum(pruner.free_count for pruner in self.sparse.pruners.values())
 
@@ -130,8 +123,9 @@ class SparseGrowMethod(Method):
 
     def state(self) -> tuple[State, dict[str, Any]]:
         extras, notes = self.sparse.state()
-        return extras, {**notes, "ramp_steps": self.sparse.ramp_steps}
+        return extras | super().state()[0], {**notes, "ramp_steps": self.sparse.ramp_steps}
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
+        super().load_state(extras, notes)
         self.sparse.load_state(extras, notes)
         self.sparse.ramp_steps = notes["ramp_steps"]

@@ -1,8 +1,9 @@
-"""For methods that distil from a frozen copy of the previous model."""
+"""What the methods with an added loss share: its weight, and a frozen copy of the previous model."""
 
 from collections.abc import Callable
 from typing import Any
 
+from growkit.recipes.config.shared import Config, setting
 from growkit.recipes.training.method import Batches, Method
 from torch import nn
 
@@ -10,6 +11,10 @@ from growkit.apply.copying import copy_with
 from growkit.pipeline.history import History, history_of
 from growkit.sources.replay import replay
 from growkit.sparse.gate import State, section
+
+
+class StrengthSettings(Config):
+    strength: float = setting(1.0, "EWC, LwF and PRE-DFKD: the weight of the added loss.")
 
 
 def _growths(model: nn.Module) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """What `growkit reproduce` runs: the paper's tables and ablations, at its size and at one for a CPU."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -48,6 +48,8 @@ def _grown(method: str, after: int, growth: str = "widen", init: str = "random",
 
 
 _NAMES = {"sgd": "SGD", "ewc": "EWC", "lwf": "LwF", "pre-dfkd": "PRE-DFKD"}
+_PERMUTED: Settings = {"scenario": "permuted-mnist"}
+_TABLE_3 = ("table3-freshstale", "table3-domainnet")
 _STRATEGIES = {"LayExp": "widen", "LatConn": "lateral", "IDGrow": "depth"}
 _OURS: dict[str, Settings] = {
     "SparseGrow-routed": {"method": "sparsegrow-routed"},
@@ -61,10 +63,6 @@ def _strategies(after: int) -> dict[str, Settings]:
         for suffix, init in (("", "random"), (", exact", "preserve"))
         for name, growth in _STRATEGIES.items()
     }
-
-
-def _table1() -> dict[str, Settings]:
-    return {"SGD": {"method": "sgd"}, **_strategies(3)}
 
 
 def _table2(warmup: int) -> dict[str, Settings]:
@@ -109,13 +107,21 @@ def _figure8(widths: tuple[int, int], warmup: int, channels: tuple[int, ...]) ->
 
 
 def _tuned(
-    key: str, title: str, protocol: Settings, rows: dict[str, Settings], scale: float, seeds: tuple[int, ...]
+    table: str, protocol: Settings, scale: float, seeds: tuple[int, ...], warmup: int, network: str = ""
 ) -> Experiment:
+    """One of the paper's tables on this protocol, with the trials' rates times `scale`."""
+    title, tasks, rows = {
+        "table1": ("Table 1", {**_PERMUTED, "tasks": 4}, {"SGD": {"method": "sgd"}, **_strategies(3)}),
+        "table2": ("Table 2", {**_PERMUTED, "tasks": 12}, _table2(warmup)),
+        "table3-freshstale": ("Table 3, FreshStale", {"scenario": "freshstale"}, _with_expansion(5, warmup)),
+        "table3-domainnet": ("Table 3, DomainNet", {"scenario": "domainnet"}, _with_expansion(3, warmup)),
+        "table4-mnist": ("Table 4, MNIST", {"scenario": "class-mnist"}, _with_expansion(3, warmup)),
+        "table4-cifar": ("Table 4, CIFAR-10", {"scenario": "class-cifar10"}, _with_expansion(3, warmup)),
+    }[table.removesuffix("-resnet")]
     trials = _trials(scale)
-    if protocol.get("tasks", 4) <= 6:
-        for trial in (*trials["adaptcl"], *trials["sparsegrow"]):
-            trial["density"] = round(3 * trial["density"], 2)
-    return Experiment(key, title, protocol, rows, seeds, trials)
+    for trial in (*trials["adaptcl"], *trials["sparsegrow"]) if table != "table2" else ():
+        trial["density"] = round(3 * trial["density"], 2)
+    return Experiment(table, title + network, {**protocol, **tasks}, rows, seeds, trials)
 
 
 def _defaults() -> list[Experiment]:
@@ -191,99 +197,49 @@ def _resnets() -> list[Experiment]:
 def _cpu() -> list[Experiment]:
     small = {"batch_size": 64, "epochs": 2, "generator_width": 8, "samples": 500, "literal": True}
     mlp = {**small, "model": "mlp", "width": 256, "train_size": 10000, "test_size": 1000}
-    resnet = {
-        **small,
-        "model": "resnet18",
-        "width": 8,
-        "train_size": 2000,
-        "test_size": 300,
-        "channels_last": True,
-    }
-    permuted, classes, three = {"scenario": "permuted-mnist"}, {"scenario": "class-mnist"}, (0, 1, 2)
-    five = {**permuted, **mlp, "tasks": 5, "lr": 0.01, "density": 0.2}
+    resnet = {**mlp, "model": "resnet18", "width": 8, "train_size": 2000, "test_size": 300}
+    resnet["channels_last"], three = True, (0, 1, 2)
+    five = {**_PERMUTED, **mlp, "tasks": 5, "lr": 0.01, "density": 0.2}
+    classes = _tuned("table4-mnist-resnet", resnet, 1, (0,), 1, ", narrow ResNet-18")
     return [
         *_resnets(),
         *_defaults(),
-        _tuned("table1", "Table 1, MLP", {**permuted, **mlp, "tasks": 4}, _table1(), 1, three),
-        _tuned("table2", "Table 2, MLP", {**permuted, **mlp, "tasks": 12}, _table2(1), 1, three),
-        _tuned("table4-mnist", "Table 4, MNIST, MLP", {**classes, **mlp}, _with_expansion(3, 1), 1, three),
-        Experiment("figure7", "Figure 7, MLP", {**permuted, **mlp, "lr": 0.03}, _figure7(8)),
+        *(_tuned(table, mlp, 1, three, 1, ", MLP") for table in ("table1", "table2", "table4-mnist")),
+        Experiment("figure7", "Figure 7, MLP", {**_PERMUTED, **mlp, "lr": 0.03}, _figure7(8)),
         Experiment("figure8", "Figure 8, MLP", five, _figure8((256, 16), 1, (1, 2, 3, 8))),
-        _tuned(
-            "table1-resnet",
-            "Table 1, narrow ResNet-18",
-            {**permuted, **resnet, "tasks": 4},
-            _table1(),
-            3,
-            three,
-        ),
-        _tuned(
-            "table4-mnist-resnet",
-            "Table 4, MNIST, narrow ResNet-18",
-            {**classes, **resnet},
-            {label: row for label, row in _with_expansion(3, 1).items() if label not in _OURS},
-            1,
-            (0,),
-        ),
-        _tuned(
-            "table4-cifar",
-            "Table 4, CIFAR-10 subset, MLP",
-            {"scenario": "class-cifar10", **mlp, "width": 128, "train_size": 3000},
-            _with_expansion(3, 1),
-            0.3,
-            three,
-        ),
-        *_table3({**resnet, "image_size": 32}, 1, 1, (0,)),
-    ]
-
-
-def _table3(protocol: Settings, warmup: int, scale: float, seeds: tuple[int, ...]) -> list[Experiment]:
-    return [
-        _tuned(
-            f"table3-{key}",
-            f"Table 3, {name}",
-            {**protocol, "scenario": key},
-            _with_expansion(after, warmup),
-            scale,
-            seeds,
-        )
-        for key, name, after in (("freshstale", "FreshStale", 5), ("domainnet", "DomainNet", 3))
+        _tuned("table1-resnet", resnet, 3, three, 1, ", narrow ResNet-18"),
+        replace(classes, rows={label: row for label, row in classes.rows.items() if label not in _OURS}),
+        _tuned("table4-cifar", {**mlp, "width": 128, "train_size": 3000}, 0.3, three, 1, " subset, MLP"),
+        *(_tuned(table, {**resnet, "image_size": 32}, 1, (0,), 1) for table in _TABLE_3),
     ]
 
 
 def _paper() -> list[Experiment]:
     """The paper's network and what is known of its training; the rates are tuned around its 0.001."""
-    base = {
-        "model": "resnet18",
-        "epochs": 20,
-        "batch_size": 64,
-        "optimizer": "nesterov",
-        "schedule": "constant",
-    }
-    base |= {"pixels": "signed", "image_size": 32, "channels_last": True}
-    permuted, seeds = {**base, "scenario": "permuted-mnist"}, (5,)
-    rows = _with_expansion(3, 2)
+    network, seeds = {"model": "resnet18", "channels_last": True}, (5,)
+    base = {**network, "epochs": 20, "batch_size": 64, "optimizer": "nesterov", "schedule": "constant"}
+    base |= {"pixels": "signed", "image_size": 32}
+    permuted = {**base, **_PERMUTED, "lr": 0.001}
+    five = {**permuted, "tasks": 5, "density": 0.2}
     split = {**_OURS, "ER": {"method": "er"}, "DER++": {"method": "der++"}}
     return [
-        _tuned("table1", "Table 1", {**permuted, "tasks": 4}, _table1(), 0.3, seeds),
-        _tuned("table2", "Table 2", {**permuted, "tasks": 12}, _table2(2), 0.3, seeds),
-        _tuned("table4-mnist", "Table 4, MNIST", {**base, "scenario": "class-mnist"}, rows, 0.3, seeds),
-        _tuned("table4-cifar", "Table 4, CIFAR-10", {**base, "scenario": "class-cifar10"}, rows, 0.3, seeds),
-        Experiment("figure7", "Figure 7", {**permuted, "lr": 0.001}, _figure7(20), seeds),
-        Experiment(
-            "figure8",
-            "Figure 8",
-            {**permuted, "tasks": 5, "lr": 0.001, "density": 0.2},
-            _figure8((64, 4), 2, (1, 2, 3, 4)),
-            seeds,
+        *(
+            _tuned(table, base, 0.3, seeds, 2)
+            for table in ("table1", "table2", "table4-mnist", "table4-cifar")
         ),
+        Experiment("figure7", "Figure 7", permuted, _figure7(20), seeds),
+        Experiment("figure8", "Figure 8", five, _figure8((64, 4), 2, (1, 2, 3, 4)), seeds),
         *(
             Experiment(
-                key, title, {"scenario": key, "model": "resnet18", "channels_last": True}, split, seeds
+                f"split-cifar{n}",
+                f"Split CIFAR-{n}",
+                {"scenario": f"split-cifar{n}", **network},
+                split,
+                seeds,
             )
-            for key, title in (("split-cifar10", "Split CIFAR-10"), ("split-cifar100", "Split CIFAR-100"))
+            for n in (10, 100)
         ),
-        *_table3({**base, "image_size": 64}, 2, 0.3, seeds),
+        *(_tuned(table, {**base, "image_size": 64}, 0.3, seeds, 2) for table in _TABLE_3),
     ]
 
 

@@ -16,7 +16,8 @@ from growkit.recipes.reporting.results import Result, read_file
 from growkit.recipes.training.configuration import resolve, used_keys
 from growkit.recipes.training.run_folder import RunFolder
 from growkit.recipes.training.runs import execute
-from growkit.recipes.training.trainer import Progress
+
+from growkit.progress import Listener
 
 # A method's trials: the settings of each, and its AAC on the validation split unless it diverged.
 Tuning = list[dict[str, Any]]
@@ -57,7 +58,7 @@ class Reproduction:
     out: Path
     # What every run shares, such as data_dir and device.
     shared: Settings
-    progress: Progress
+    progress: Listener
     announce: Callable[[str], None]
 
     def _run(self, settings: Settings, path: Path) -> dict[str, Any] | None:

@@ -1,6 +1,5 @@
-"""The results page, written from the result files of `growkit reproduce` and from nothing else."""
+"""The results pages, written from the result files of `growkit reproduce` and from nothing else."""
 
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from growkit.recipes.paper.claims import CLAIMS, Rows, overall, published
 from growkit.recipes.paper.experiments import Experiment, experiments
 from growkit.recipes.reporting import plots
 from growkit.recipes.reporting.results import Row, read_file, rows_of
-from growkit.recipes.reporting.tables import cells, markdown_table, markdown_text
+from growkit.recipes.reporting.tables import cells
+from growkit.recipes.tables import markdown_text, table
 
 from growkit.store.files import atomic
 
@@ -27,53 +27,23 @@ _PLOTS: dict[str, list[plots.Plot]] = {
 }
 _INTRODUCTION = """# Results
 
-growkit's runs beside the figures of *Overcoming Growth-Induced Forgetting with Sparsity in Task-Agnostic
-Continual Learning*, the SparseGrow paper. This page is generated from the files in `results/`:
-
-```
-growkit reproduce {size} --data-dir DATA --out runs/{size}    # run, or go on; writes runs/{size}/results.md
-growkit reproduce {size} --page-only --out FOLDER         # write FOLDER/results.md from FOLDER/results
-```
-
-## Protocol
-
-The paper trains a ResNet-18 of 11.2 million parameters on whole data sets and reports one seed. It does
-not give its optimizer; the same authors' earlier code uses 20 epochs a task at a rate of 0.001, and tests
-with BatchNorm in training mode. Each table below states its own protocol as flags of `growkit run`. Where
-that has another model or less data, compare the order of the rows with the paper's, and not their values.
-
-- Figures are means over seeds ± their standard deviation. [The measures](continual-learning.md#measures)
-  are defined in the guide. "At growth" and "After warm-up" are changes in the earlier tasks' accuracy.
-- In a tuned table every method had as many trials (four, or two on Split CIFAR-10) on a tenth of the training
-  set, held out, with a seed of its own. The best AAC was taken, and serves all rows of that method. Tables
-  that say "default settings" had no such equal budget, so the tuned ones are the fair comparison.
-- `--literal` switches off [our changes](sparsegrow.md) to the paper's method.
-- LayExp adds two channels to each hidden layer, LatConn a twin beside each layer, IDGrow a layer after each.
-  They start at random, as in the paper, unless marked exact. ODInit is the warm-up after growth.
-- SparseGrow has a target density here in place of α. SparseGrow-routed picks one sparse network for each
-  image, so it is not the paper's whole-model inference; "Router alone" classifies by its statistics only.
-  Where two tasks share a class, an image of it may rightly go to either.
-
-## Claims
-
-A difference is the mean over seeds ± its standard error, paired by seed. It counts once it is beyond two
-standard errors and 0.005. With three seeds that is a rough test.
+The claims of the SparseGrow paper, *Overcoming Growth-Induced Forgetting with Sparsity in Task-Agnostic
+Continual Learning*, judged by growkit's runs. `growkit reproduce {size}` wrote this page from the files in
+`results/`; [how the runs are made and read](reproducing.md).
 """
 
 
-def _paragraph(text: str) -> str:
-    return textwrap.fill(text, 108, break_on_hyphens=False, break_long_words=False) + "\n"
-
-
-def _claims(rows: Rows) -> Iterator[str]:
+def _claims(rows: Rows) -> tuple[str, str]:
+    """The table of verdicts, and the page of the comparisons behind them."""
     evidence = {claim: list(gather(rows)) for claim, gather in CLAIMS.items()}
-    yield markdown_table(
-        [["Claim", "Verdict"], *([claim, overall(found)] for claim, found in evidence.items())]
-    )
-    for claim, found in evidence.items():
-        if found:
-            yield f"### {claim}\n"
-            yield markdown_table([["Experiment", "Comparison", "Difference", "Verdict"], *found])
+    verdicts = [["Claim", "Verdict"], *([claim, overall(found)] for claim, found in evidence.items())]
+    header = ["Experiment", "Comparison", "Difference", "Verdict"]
+    parts = [
+        f"## {claim}\n\n{table([header, *found], markdown=True)}"
+        for claim, found in evidence.items()
+        if found
+    ]
+    return table(verdicts, markdown=True), "\n".join(["# Evidence for the claims\n", *parts])
 
 
 def _table(experiment: Experiment, rows: list[Row]) -> str:
@@ -82,7 +52,7 @@ def _table(experiment: Experiment, rows: list[Row]) -> str:
         header.append("Paper: AAC, BWT")
         for line, row in zip(lines, rows, strict=True):
             line.append("{:.3f}, {:.3f}".format(*figures[row.label]) if row.label in figures else "")
-    return markdown_table([header, *lines])
+    return table([header, *lines], markdown=True)
 
 
 def _router_note(row: Row) -> str:
@@ -116,25 +86,24 @@ def _notes(experiment: Experiment, rows: list[Row]) -> Iterator[str]:
         yield f"No result, as not run or diverged: {'; '.join(missing)}."
 
 
-def _section(experiment: Experiment, rows: list[Row], folder: Path) -> Iterator[str]:
-    protocol = dict(experiment.protocol)
-    flags = [protocol.pop("scenario")]
-    for key, value in protocol.items():
-        flags.append(
-            f"--{'no-' * (value is False)}{key.replace('_', '-')}" + f" {value}" * (type(value) is not bool)
-        )
+def _page(experiment: Experiment, rows: list[Row], folder: Path) -> Iterator[str]:
+    words = (
+        f"--{'no-' * (value is False)}{key.replace('_', '-')}" + f" {value}" * (type(value) is not bool)
+        for key, value in experiment.protocol.items()
+        if key != "scenario"
+    )
     is_tuned = all(row["method"] in experiment.trials for row in experiment.rows.values())
     kind = "tuned" if is_tuned else "otherwise default settings"
-    yield f"## {experiment.title}\n"
-    yield _paragraph(f"Experiment `{experiment.key}`: `{' '.join(flags)}`, {kind}.")
+    yield f"# {experiment.title}\n"
+    yield f"`growkit run {experiment.protocol['scenario']} {' '.join(words)}`, {kind}.\n"
     yield _table(experiment, rows)
-    yield from map(_paragraph, _notes(experiment, rows))
+    yield from (f"{note}\n" for note in _notes(experiment, rows))
     for plot in _PLOTS.get(experiment.key, ()):
         if figure := plot(rows):
             name = f"images/recipes-{experiment.key}-{plot.__name__.replace('_', '-')}.png"
             with atomic(folder / name) as file:
                 file.write_bytes(plots.png(figure))
-            yield f"![{plots.PLOTS[plot]}]({name})\n"
+            yield f"![{plots.PLOTS[plot]}](../{name})\n"
 
 
 def write_results_page(folder: Path, size: str) -> Path:
@@ -142,11 +111,19 @@ def write_results_page(folder: Path, size: str) -> Path:
     found = {key: rows for key, file in files.items() if file.exists() and (rows := rows_of(read_file(file)))}
     if not found:
         raise RunError(f"{folder / 'results'} has no result files of the {size} experiments")
-    parts = [_INTRODUCTION.format(size=size)]
-    parts += _claims({key: {row.label: row for row in rows} for key, rows in found.items()})
-    for experiment in experiments(size):
-        parts += _section(experiment, found[experiment.key], folder) if experiment.key in found else ()
-    if absent := [f"- `{item.key}`: {item.title}\n" for item in experiments(size) if item.key not in found]:
-        parts += ["## Not run\n", "".join(absent)]
-    write_text(folder / "results.md", "\n".join(parts))
+    verdicts, evidence = _claims({key: {row.label: row for row in rows} for key, rows in found.items()})
+    write_text(folder / "results" / "claims.md", evidence)
+    lines = []
+    for item in experiments(size):
+        if rows := found.get(item.key):
+            write_text(files[item.key].with_suffix(".md"), "\n".join(_page(item, rows, folder)))
+            best = max(rows, key=lambda row: (row.config["method"] != "joint", row.mean("aac")))
+            figure = f"{markdown_text(best.label)}, {best.mean('aac'):.3f}"
+            lines.append(f"- [{item.title}](results/{item.key}.md): {figure}\n")
+    lines += [f"- {item.title}: not run\n" for item in experiments(size) if item.key not in found]
+    claims = f"## Claims\n\n{verdicts}\n[The comparisons behind each verdict](results/claims.md).\n"
+    index = "## Experiments\n\nEach with its best row by final average accuracy, joint training aside.\n"
+    write_text(
+        folder / "results.md", "\n".join([_INTRODUCTION.format(size=size), claims, index, "".join(lines)])
+    )
     return folder / "results.md"

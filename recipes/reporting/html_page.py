@@ -4,10 +4,10 @@ from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 
-from growkit.recipes.reporting.details import details
-from growkit.recipes.reporting.plots import PLOTS, png
 from growkit.recipes.reporting.results import Section
-from growkit.recipes.reporting.tables import cells, printable
+from growkit.recipes.reporting.tables import captioned
+from growkit.recipes.tables import printable, table
+from markdown_it import MarkdownIt
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
@@ -26,21 +26,16 @@ just before the first growth.</p>
 """
 
 
-def _table(lines: list[list[str]]) -> str:
-    tags = ["th", *["td"] * (len(lines) - 1)]
-    rows = (
-        "".join(f"<{t}>{escape(printable(c))}</{t}>" for c in line)
-        for t, line in zip(tags, lines, strict=True)
-    )
-    return "\n".join(["<table>", *(f"<tr>{row}</tr>" for row in rows), "</table>"])
+def as_html(sections: Sequence[Section], _: bool) -> str:
+    """The page always has the details, folded away."""
+    from growkit.recipes.reporting.plots import PLOTS, png
 
-
-def html_page(sections: Sequence[Section]) -> str:
     parts = [_HEAD]
     for section in sections:
-        parts += [f"<h2>{escape(printable(section.title))}</h2>", _table(cells(section.rows))]
-        for caption, table in details(section.rows):
-            parts.append(f"<details><summary>{escape(printable(caption))}</summary>{_table(table)}</details>")
+        for index, (caption, cells) in enumerate(captioned(section, with_details=True)):
+            form = "<details><summary>{}</summary>{}</details>" if index else "<h2>{}</h2>{}"
+            rendered = MarkdownIt("js-default").render(table(cells, markdown=True))
+            parts.append(form.format(escape(printable(caption)), rendered))
         for plot, caption in PLOTS.items():
             if figure := plot(section.rows):
                 source = f"data:image/png;base64,{b64encode(png(figure)).decode()}"

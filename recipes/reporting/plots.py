@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from growkit.recipes.reporting.results import Result, Row
-from growkit.recipes.reporting.tables import printable
+from growkit.recipes.tables import printable
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator

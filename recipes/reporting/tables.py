@@ -1,17 +1,15 @@
-"""One table of a comparison, written for the terminal, Markdown and CSV. Users' names stay text in each."""
+"""The tables of a report: the comparison of methods, and the details that explain a run."""
 
-import csv
-import io
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from growkit.recipes.reporting.details import details
+import numpy as np
+from growkit.recipes.errors import RunError
 from growkit.recipes.reporting.results import Result, Row, Section
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from growkit.recipes.tables import Cells, csv_table, markdown_text, printable, table
+
+from growkit.errors import refusing
 
 
 class Column(NamedTuple):
@@ -26,14 +24,13 @@ class Column(NamedTuple):
         except (LookupError, TypeError):
             return False
 
+    def figures(self, row: Row) -> tuple[float | None, float | None]:
+        """The mean and the standard deviation over seeds, as far as the row has them."""
+        return (row.mean(self.measure), row.spread(self.measure)) if self.applies(row) else (None, None)
+
     def cell(self, row: Row) -> str:
-        if not self.applies(row):
-            return ""
-        # Adding zero turns a negative zero into a plain one.
-        text, spread = (
-            f"{round(row.mean(self.measure), self.digits) + 0.0:,.{self.digits}f}",
-            row.spread(self.measure),
-        )
+        mean, spread = self.figures(row)
+        text = "" if mean is None else f"{mean:z,.{self.digits}f}"
         return text if spread is None or not self.digits else f"{text} ± {spread:.{self.digits}f}"
 
 
@@ -73,64 +70,55 @@ def cells(rows: Sequence[Row]) -> list[list[str]]:
     return [["Method", "Seeds", *(column.title for column in columns)], *lines]
 
 
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+def _means(row: Row, header: list[Any], lines: Sequence[str], of: Callable[[Result], Any]) -> Cells:
+    means = np.array([of(run) for run in row.runs], dtype=float).mean(0).reshape(len(lines), len(header) - 1)
+    body = (["" if np.isnan(value) else f"{value:.3f}" for value in values] for values in means)
+    return [list(map(str, header)), *([str(name), *line] for name, line in zip(lines, body, strict=True))]
 
 
-def terminal_table(section: Section, with_details: bool = False) -> str:
-    tables = [(section.title, cells(section.rows)), *(details(section.rows) if with_details else ())]
-    return "\n\n".join(_plain_table(*table) for table in tables)
+def _details(row: Row) -> Iterator[tuple[str, Cells]]:
+    first, numbers = row.runs[0], range(1, len(row.runs[0]["accuracy"]) + 1)
+    tasks = [f"{number}: {name}" for number, name in zip(numbers, first["task_names"], strict=True)]
+    yield "accuracy on each task", _means(row, ["After task", *numbers], tasks, itemgetter("accuracy"))
+    # Runs of release 0.1 lack what follows.
+    if all("class_accuracy" in run for run in row.runs):
+        by_class = _means(row, ["Class", "Accuracy"], first["classes"], itemgetter("class_accuracy"))
+        yield "final accuracy by class", by_class
+    if all("confusion" in run.get("router", ()) for run in row.runs):
+        routes = _means(row, ["Images of task", *numbers], tasks, lambda run: run["router"]["confusion"])
+        yield "the task that the router picks", routes
+    if all("free" in run for run in row.runs):
+        layers = list(first["free"])
+        free = _means(row, ["Layer", "Free"], layers, lambda run: list(map(run["free"].get, layers)))
+        yield "free capacity at the end", free
 
 
-def _plain_table(caption: str, content: list[list[str]]) -> str:
-    """As wide as it needs to be: a number that is folded or cut is a wrong number."""
-    header, *lines = content
-    table = Table(box=None, pad_edge=False)
-    for index, title in enumerate(header):
-        table.add_column(title, justify="right" if index else "left")
-    for line in lines:
-        table.add_row(*(Text(printable(cell)) for cell in line))
-    text = io.StringIO()
-    Console(file=text, width=10_000, color_system=None).print(table)
-    return "\n".join([printable(caption), *(line.rstrip() for line in text.getvalue().splitlines())])
+def captioned(section: Section, with_details: bool) -> list[tuple[str, Cells]]:
+    """The section's comparison, and then each row's details as means over its seeds."""
+    with refusing(RunError, "the details of a result are damaged"):
+        rows = section.rows if with_details else []
+        details = [(f"{row.label}: {caption}", found) for row in rows for caption, found in _details(row)]
+    return [(section.title, cells(section.rows)), *details]
 
 
-def markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", printable(text))
+def as_text(sections: Sequence[Section], with_details: bool = False) -> str:
+    tables = (pair for section in sections for pair in captioned(section, with_details))
+    return "".join(f"{printable(caption)}\n{table(found)}\n" for caption, found in tables)
 
 
-def markdown_table(table: Sequence[Sequence[str]]) -> str:
-    header, *lines = ([markdown_text(cell) for cell in line] for line in table)
-    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
-
-
-def markdown(sections: Sequence[Section], with_details: bool = False) -> str:
-    parts = []
-    for section in sections:
-        parts.append(f"## {markdown_text(section.title)}\n\n{markdown_table(cells(section.rows))}")
-        for caption, table in details(section.rows) if with_details else ():
-            parts.append(f"### {markdown_text(caption)}\n\n{markdown_table(table)}")
-    return "\n".join(parts)
-
-
-def _csv_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-
-
-def as_csv(sections: Sequence[Section]) -> str:
-    file = io.StringIO()
-    writer = csv.writer(file)
-    writer.writerow(
-        ["protocol", "method", "seeds", *(f"{c.key}{end}" for c in _COLUMNS for end in ("", "_sd"))]
+def as_markdown(sections: Sequence[Section], with_details: bool) -> str:
+    return "\n".join(
+        f"{'###' if index else '##'} {markdown_text(caption)}\n\n{table(found, markdown=True)}"
+        for section in sections
+        for index, (caption, found) in enumerate(captioned(section, with_details))
     )
+
+
+def as_csv(sections: Sequence[Section], _: bool) -> str:
+    lines: list[list[Any]] = [["protocol", "method", "seeds"]]
+    lines[0] += [f"{column.key}{end}" for column in _COLUMNS for end in ("", "_sd")]
     for section in sections:
         for row in section.rows:
-            pairs = [
-                (row.mean(c.measure), row.spread(c.measure)) if c.applies(row) else (None, None)
-                for c in _COLUMNS
-            ]
-            numbers = ["" if value is None else round(value, 6) for pair in pairs for value in pair]
-            writer.writerow([_csv_text(section.title), _csv_text(row.label), len(row.runs), *numbers])
-    return file.getvalue()
+            numbers = [value and round(value, 6) for column in _COLUMNS for value in column.figures(row)]
+            lines.append([section.title, row.label, len(row.runs), *numbers])
+    return csv_table(lines)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from growkit.recipes.config.shared import Config
 from growkit.recipes.scenarios.domainnet import read_domainnet
-from growkit.recipes.scenarios.folders import read_folders
-from growkit.recipes.scenarios.freshstale import read_freshstale
+from growkit.recipes.scenarios.folders import read_folders, read_freshstale
 from growkit.recipes.scenarios.standard import read_cifar, read_mnist
 from growkit.recipes.scenarios.tasks import ImageSet
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from growkit.recipes.config.files import read_text
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DataError
-from growkit.recipes.scenarios.folders import data_root, listed
-from growkit.recipes.scenarios.images import Labelled, read_images
+from growkit.recipes.scenarios.folders import Labelled, data_root, image_set, listed
 from growkit.recipes.scenarios.tasks import ImageSet
 
 _DOMAINS = ("real", "clipart", "quickdraw", "sketch")
@@ -27,8 +26,7 @@ def read_list(path: Path) -> Labelled:
 
 def read_domainnet(config: Config) -> tuple[list[ImageSet], list[str]]:
     """The classes with the lowest labels are used."""
-    root, domains = data_root(config), listed(config, _DOMAINS)
-    root = root / "DomainNet" if (root / "DomainNet").is_dir() else root
+    root, domains = data_root(config, "DomainNet"), listed(config, _DOMAINS)
     lists = {(d, part): read_list(root / f"{d}_{part}.txt") for d in domains for part in ("train", "test")}
     names = {label: file.parent.name for files in lists.values() for file, label in files}
     outputs = {label: index for index, label in enumerate(sorted(names)[: config.classes])}
@@ -36,6 +34,6 @@ def read_domainnet(config: Config) -> tuple[list[ImageSet], list[str]]:
     for (domain, part), files in lists.items():
         if not (chosen := [(file, outputs[label]) for file, label in files if label in outputs]):
             raise DataError(f"{domain}_{part}.txt in {root} lists no image of the chosen classes")
-        splits[domain, part] = read_images(chosen, config.image_size or 64)
-    sets = [ImageSet(domain, splits[domain, "train"], splits[domain, "test"]) for domain in domains]
+        splits[domain, part] = chosen
+    sets = [image_set(domain, splits[domain, "train"], splits[domain, "test"], config) for domain in domains]
     return sets, [names[label] for label in outputs]

@@ -1,25 +1,38 @@
-"""The user's own image folders: one folder for each task, or one set whose classes are dealt out to tasks."""
+"""Data sets that are folders of images: the user's own, and FreshStale."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DataError
-from growkit.recipes.images.files import entries, is_image, natural, subfolders
-from growkit.recipes.scenarios.images import Labelled, class_images, hold_out, read_images
-from growkit.recipes.scenarios.tasks import ImageSet
+from growkit.recipes.images.files import (
+    class_name,
+    entries,
+    images_under,
+    is_image,
+    natural,
+    splits,
+    subfolders,
+)
+from growkit.recipes.images.preprocessing import Preprocessing
+from growkit.recipes.images.reading import read_images
+from growkit.recipes.scenarios.tasks import ImageSet, Split
 
-_TEST_NAMES = ("test", "val", "valid", "validation")
+from growkit.apply.tensors import seeded
+
+Labelled = list[tuple[Path, int]]
+_FRESHSTALE = ("apple", "orange", "banana", "tomato", "capsicum", "bitter_gourd")
 
 
-def data_root(config: Config) -> Path:
+def data_root(config: Config, usual_name: str = "") -> Path:
+    """`--data-dir`, or the folder of the set's usual name inside it."""
     if config.data_dir is None:
         raise DataError(f"{config.scenario} is not downloaded for you; pass --data-dir")
-    if not Path(config.data_dir).is_dir():
-        raise DataError(f"{config.data_dir} is not a folder")
-    return Path(config.data_dir)
+    if not (root := Path(config.data_dir)).is_dir():
+        raise DataError(f"{root} is not a folder")
+    return root / usual_name if (root / usual_name).is_dir() else root
 
 
 def listed(config: Config, usual: Sequence[str]) -> list[str]:
@@ -28,53 +41,70 @@ def listed(config: Config, usual: Sequence[str]) -> list[str]:
     return names if config.groups or len(names) == 1 else names[: config.tasks]
 
 
-def _parts(folder: Path) -> tuple[Path, Path | None]:
-    """Where a set's training classes are, and its test classes if it has them."""
-    inside = {path.name.lower(): path for path in subfolders(folder)}
-    if "train" not in inside:
-        return folder, None
-    return inside["train"], next((inside[name] for name in _TEST_NAMES if name in inside), None)
-
-
-def _class_name(folder: Path) -> str:
-    # macOS and Linux spell accents differently.
-    return unicodedata.normalize("NFC", folder.name)
-
-
-def read_sets(folders: Sequence[Path], side: int) -> tuple[list[ImageSet], list[str]]:
-    """A class name means the same class in every set."""
-    parts = [_parts(folder) for folder in folders]
-    classes = sorted({_class_name(path) for train, _ in parts for path in subfolders(train)}, key=natural)
-    sets = []
-    for folder, (train_folder, test_folder) in zip(folders, parts, strict=True):
-        train: Labelled = []
-        test: Labelled = []
-        for path in subfolders(train_folder):
-            label = classes.index(_class_name(path))
-            kept, held = hold_out(path, label) if test_folder is None else (_labelled(path, label), [])
-            train, test = train + kept, test + held
-        for path in subfolders(test_folder) if test_folder else ():
-            if _class_name(path) not in classes:
-                raise DataError(f"{path} is a test class with no training folder of that name")
-            test += _labelled(path, classes.index(_class_name(path)))
-        if not train or not test:
-            raise DataError(
-                f"{test_folder if train else train_folder} needs a folder of images for each class"
-            )
-        sets.append(ImageSet(folder.name, read_images(train, side), read_images(test, side)))
-    return sets, classes
+def image_set(name: str, train: Labelled, test: Labelled, config: Config) -> ImageSet:
+    # Unchecked, as a run may have larger images than any pretrained model.
+    whole = Preprocessing.model_construct(size=config.image_size, crop=1, squeeze=True)
+    parts = (zip(*files, strict=True) for files in (train, test))
+    return ImageSet(
+        name, *(Split(read_images(paths, whole)[0], torch.tensor(labels)) for paths, labels in parts)
+    )
 
 
 def _labelled(folder: Path, label: int) -> Labelled:
-    return [(file, label) for file in class_images(folder)]
+    if not (found := images_under(folder)):
+        raise DataError(f"{folder} has no images; add some or remove the folder")
+    return [(file, label) for file in found]
+
+
+def _with_fifth_held_out(name: str, classes: dict[Path, int], config: Config) -> ImageSet:
+    """A set that has no test images of its own. The same are held out whatever the run's seed."""
+    train, test = [], []
+    for folder, label in classes.items():
+        if len(files := _labelled(folder, label)) < 2:
+            raise DataError(f"{folder} has one image, and a class needs one to train on and one to test on")
+        tested = set(torch.randperm(len(files), generator=seeded("test"))[: max(1, len(files) // 5)].tolist())
+        train += [file for row, file in enumerate(files) if row not in tested]
+        test += [files[row] for row in sorted(tested)]
+    return image_set(name, train, test, config)
+
+
+def read_sets(folders: Sequence[Path], config: Config) -> tuple[list[ImageSet], list[str]]:
+    """Read folders of class folders. A class name means the same class in every set."""
+    parts = [splits(folder) for folder in folders]
+    classes = sorted({class_name(path) for train, _ in parts for path in subfolders(train)}, key=natural)
+
+    def labels(part: Path) -> dict[Path, int]:
+        if not (found := subfolders(part)):
+            raise DataError(f"{part} needs a folder of images for each class")
+        if unknown := [path for path in found if class_name(path) not in classes]:
+            raise DataError(f"{unknown[0]} is a test class with no training folder of that name")
+        return {path: classes.index(class_name(path)) for path in found}
+
+    def read(folder: Path, train: Path, test: Path | None) -> ImageSet:
+        if test is None:
+            return _with_fifth_held_out(folder.name, labels(train), config)
+        files = [
+            [file for item in labels(part).items() for file in _labelled(*item)] for part in (train, test)
+        ]
+        return image_set(folder.name, files[0], files[1], config)
+
+    return [read(folder, *part) for folder, part in zip(folders, parts, strict=True)], classes
 
 
 def read_folders(config: Config) -> tuple[list[ImageSet], list[str]]:
-    root = data_root(config)
-    children = subfolders(root)
+    """The user's own images: a folder for each task, or one set whose classes are dealt out to tasks."""
+    children = subfolders(root := data_root(config))
     holds_classes = all(any(map(is_image, entries(c))) or not subfolders(c) for c in children)
-    if not config.folders and (_parts(root)[0] != root or holds_classes):
-        return read_sets([root], config.image_size or 64)
-    folders = [root / name for name in listed(config, [child.name for child in children])]
-    sets, classes = read_sets(folders, config.image_size or 64)
+    if not config.folders and (splits(root)[0] != root or holds_classes):
+        return read_sets([root], config)
+    sets, classes = read_sets([root / name for name in listed(config, [c.name for c in children])], config)
     return [replace(source, is_task=True) for source in sets], classes
+
+
+def read_freshstale(config: Config) -> tuple[list[ImageSet], list[str]]:
+    """For each fruit or vegetable, tell fresh from stale."""
+    root, classes = data_root(config, "FreshStale"), ["fresh", "stale"]
+    return [
+        _with_fifth_held_out(kind, {root / f"{name}_{kind}": n for n, name in enumerate(classes)}, config)
+        for kind in listed(config, _FRESHSTALE)
+    ], classes

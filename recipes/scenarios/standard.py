@@ -1,9 +1,7 @@
 """MNIST, Fashion-MNIST and CIFAR: from the user's folder, or else downloaded by torchvision."""
 
-import gzip
-import math
-import struct
-import zlib
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,30 +12,26 @@ from growkit.recipes.scenarios.folders import read_sets
 from growkit.recipes.scenarios.tasks import ImageSet, Split
 from torchvision import datasets
 
-from growkit.errors import first_line
+from growkit.errors import refusing
 
 
 def _download(name: str) -> Path:
     cache = Path(torch.hub.get_dir()).parent / "growkit-data"
-    try:
+    with refusing(DataError, f"can't download {name}; pass --data-dir with a copy"):
         getattr(datasets, name)(cache, download=True)
-    except (OSError, RuntimeError) as error:
-        raise DataError(
-            f"can't download {name} ({first_line(error)}); pass --data-dir with a copy"
-        ) from error
     return cache
 
 
-def _read_idx(folder: Path, name: str, rank: int) -> torch.Tensor:
-    path = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
-    try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        magic, *shape = struct.unpack_from(f">{rank + 1}I", data)
-    except (OSError, EOFError, zlib.error, struct.error) as error:
-        raise DataError(f"can't read {path} ({first_line(error)})") from error
-    if magic != 0x800 + rank or not math.prod(shape) or len(data) != 4 * (rank + 1) + math.prod(shape):
-        raise DataError(f"{path} is cut short, or is not a file in MNIST's format")
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8, offset=4 * (rank + 1)).view(shape)
+def _read_idx(path: Path, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
+    """Read a file in MNIST's format, which may be gzipped, with one of torchvision's readers."""
+    with (
+        refusing(DataError, f"can't read {path} in MNIST's format"),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        if not path.is_file():
+            datasets.utils.extract_archive(f"{path}.gz", scratch)
+            path = Path(scratch, path.name)
+        return read(str(path))
 
 
 def _resized(images: torch.Tensor, side: int | None) -> torch.Tensor:
@@ -57,8 +51,8 @@ def read_mnist(config: Config) -> tuple[list[ImageSet], list[str]]:
         raise DataError(f"{name} is not in {root}: expected train-images-idx3-ubyte(.gz) in {places[0]}")
     splits = []
     for part in ("train", "t10k"):
-        images = _read_idx(folder, f"{part}-images-idx3-ubyte", 3)
-        labels = _read_idx(folder, f"{part}-labels-idx1-ubyte", 1).long()
+        images = _read_idx(folder / f"{part}-images-idx3-ubyte", datasets.mnist.read_image_file)
+        labels = _read_idx(folder / f"{part}-labels-idx1-ubyte", datasets.mnist.read_label_file)
         if len(images) != len(labels) or labels.max() > 9:
             raise DataError(f"the {part} labels in {folder} do not belong to its {len(images)} images")
         splits.append(Split(_resized(images[:, None], config.image_size), labels))
@@ -79,13 +73,9 @@ def read_cifar(config: Config) -> tuple[list[ImageSet], list[str]]:
                 f"{name} is not in {root}: expected {kind.base_folder}, or train and test folders of "
                 f"{count} classes' images; unpack any archive first"
             )
-        return read_sets((fitting or places)[:1], config.image_size or 32)
-    try:
+        return read_sets((fitting or places)[:1], config)
+    with refusing(DataError, f"the {name} files in {root} are incomplete or damaged; download them again"):
         parts = [kind(root, train=train) for train in (True, False)]
-    except (OSError, RuntimeError) as error:
-        raise DataError(
-            f"the {name} files in {root} are incomplete or damaged; download them again"
-        ) from error
     images = [torch.from_numpy(part.data).permute(0, 3, 1, 2).contiguous() for part in parts]
     splits = [
         Split(_resized(x, config.image_size), torch.tensor(p.targets))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from growkit.recipes.scenarios.start import Start
+from growkit.recipes.images.preprocessing import Preprocessing
+from growkit.recipes.opening import Start
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,8 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, chosen: torch.Tensor | slice) -> Split:
-        return Split(self.images[chosen], self.labels[chosen])
-
-    @staticmethod
-    def join(splits: Sequence[Split]) -> Split:
-        return Split(
-            torch.cat([split.images for split in splits]), torch.cat([split.labels for split in splits])
-        )
+    def __getitem__(self, rows: torch.Tensor) -> Split:
+        return Split(self.images.index_select(0, rows), self.labels.index_select(0, rows))
 
 
 @dataclass(frozen=True)
@@ -40,29 +34,30 @@ class ImageSet:
 
 @dataclass(frozen=True)
 class Task:
-    """A view of a set, so that fifty permutations of it need not be held at once."""
+    """Permuted tasks share their images, so that fifty permutations need not be held at once."""
 
     name: str
-    source: ImageSet
-    # In ascending order.
-    train_rows: torch.Tensor
-    test_rows: torch.Tensor
+    unpermuted_train: Split
+    unpermuted_test: Split
     permutation: torch.Tensor | None = None
 
-    def _view(self, split: Split, rows: torch.Tensor) -> Split:
-        images = split.images if len(rows) == len(split) else split.images.index_select(0, rows)
-        if self.permutation is not None:
-            # On bytes, numpy's `take` is twice as fast as torch's `gather`.
-            pixels = images.flatten(2).numpy().take(self.permutation.numpy(), axis=2)
-            images = torch.from_numpy(pixels).view(images.shape)
-        return Split(images, split.labels[rows])
+    def _permuted(self, split: Split) -> Split:
+        if self.permutation is None:
+            return split
+        # On bytes, numpy's `take` is twice as fast as torch's `gather`.
+        pixels = split.images.flatten(2).numpy().take(self.permutation.numpy(), axis=2)
+        return Split(torch.from_numpy(pixels).view(split.images.shape), split.labels)
 
     def train(self) -> Split:
-        return self._view(self.source.train, self.train_rows)
+        return self._permuted(self.unpermuted_train)
 
     @cached_property
     def test(self) -> Split:
-        return self._view(self.source.test, self.test_rows)
+        return self._permuted(self.unpermuted_test)
+
+    @cached_property
+    def classes(self) -> torch.Tensor:
+        return self.unpermuted_train.labels.unique()
 
 
 @dataclass(frozen=True)
@@ -71,3 +66,6 @@ class Scenario:
     # One head serves all tasks; these name its outputs.
     classes: list[str]
     start: Start
+    preprocessing: Preprocessing
+    # Of the data, so that a run is never continued or scored on other images unawares.
+    checksum: int

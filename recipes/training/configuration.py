@@ -7,13 +7,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from growkit.recipes.config.checking import normalised, unknown, validated
 from growkit.recipes.config.shared import OWN_MODELS, Config
 from growkit.recipes.errors import ConfigError
 from growkit.recipes.scenarios.catalog import SCENARIOS
 from growkit.recipes.training.method import REGISTERED, Method
+from pydantic import ValidationError
 
-_PRETRAINED = {"pixels": "model", "optimizer": "adam", "lr": 1e-3, "epochs": 3, "head": "seen"}
+from growkit.options import explain, unknown
+
+# What a preset sets for every method. A method's own `presets` and `defaults` add to it.
+_PRESETS = {"pretrained": {"pixels": "model", "optimizer": "adam", "lr": 1e-3, "epochs": 3, "head": "seen"}}
 
 
 def methods() -> dict[str, type[Method]]:
@@ -42,19 +45,35 @@ def used_keys(method: str) -> list[str]:
 
 
 def completed(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A setting that is younger than a stored run takes the value that the run had in effect."""
+    """Fill in the settings that are younger than a stored run, with the values that it had in effect."""
     about = {f.alias or name: f.json_schema_extra for name, f in config_class().model_fields.items()}
-    return {key: extra["missing"] for key, extra in about.items() if isinstance(extra, dict)} | dict(stored)
+    missing = {key: extra["missing"] for key, extra in about.items() if isinstance(extra, dict)}
+    renamed = {"threshold_mode" if key == "reading" else key: value for key, value in stored.items()}
+    return missing | OWN_MODELS.get(str(stored.get("model")), {}) | renamed
 
 
 def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
-    given = normalised(config_class(), settings)
-    for key in ("data_dir", "model"):
-        if isinstance(value := given.get(key), str):
+    """The settings that have a value, with lists as text and paths absolute."""
+    given = {key: str(v) if isinstance(v, Path) else v for key, v in settings.items() if v is not None}
+    for key, value in given.items():
+        if key == "groups" and isinstance(value, list) and all(isinstance(group, list) for group in value):
+            given[key] = "/".join(",".join(map(str, group)) for group in value)
+        elif key == "folders" and isinstance(value, list):
+            given[key] = ",".join(map(str, value))
+        elif key in ("data_dir", "model") and isinstance(value, str):
             path = Path(value).expanduser()
             if key == "data_dir" or (value not in OWN_MODELS and path.exists()):
                 given[key] = str(path.absolute())
+        elif isinstance(value, dict):
+            raise ConfigError(f"unknown setting {key!r}; settings stand at the top, in no [table]")
     return given
+
+
+def validated(kind: type[Config], settings: Mapping[str, Any]) -> Config:
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        raise ConfigError(explain(error, kind)) from error
 
 
 def changed(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
@@ -62,23 +81,20 @@ def changed(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
     config = validated(config_class(), completed(stored) | _given(settings))
     for what, name, known in (("scenario", config.scenario, SCENARIOS), ("method", config.method, methods())):
         if name not in known:
-            raise unknown(what, name, known)
+            raise ConfigError(unknown(what, name, known))
     return config
 
 
 def resolve(settings: Mapping[str, Any]) -> Config:
-    """With the defaults of the scenario, the method and the model."""
+    """Complete the user's settings with the defaults of the scenario, the method and the preset."""
     given, kind = _given(settings), config_class()
     if "scenario" not in given:
         raise ConfigError(f"name a scenario: {', '.join(SCENARIOS)}")
     config = changed(validated(kind, given).stored(), {})
     scenario, method = SCENARIOS[config.scenario], methods()[config.method]
-    config = validated(kind, scenario.defaults | given)
-    usual = scenario.defaults | method.defaults(config)
-    if config.is_pretrained:
-        usual |= _PRETRAINED | method.pretrained_defaults
-    else:
-        usual["width"] = 512 if config.model == "mlp" else 64
+    usual = scenario.defaults | OWN_MODELS.get((scenario.defaults | given).get("model", config.model), {})
+    config = validated(kind, usual | given)
+    usual |= method.defaults(config) | _PRESETS.get(config.preset, {}) | method.presets.get(config.preset, {})
     if given.get("growth") in ("none", "auto"):
         usual.pop("warmup_epochs", None)
     config = validated(kind, usual | given)

@@ -1,13 +1,13 @@
-"""Where a run computes: the device, and under torchrun the other processes."""
+"""Where and how a model computes: device, precision, memory format, and torchrun's other processes."""
 
 import os
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from growkit.recipes.checksums import checksum
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import ConfigError, RunError
 from growkit.recipes.scenarios.tasks import Split
@@ -22,8 +22,13 @@ _RESIDENT_SHARE = 0.25
 @dataclass(frozen=True)
 class Machine:
     device: torch.device
+    bfloat16: bool = False
+    layout: torch.memory_format = torch.contiguous_format
     rank: int = 0
     world: int = 1
+
+    def autocast(self) -> AbstractContextManager[None]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False)
 
     def place(self, split: Split) -> Split:
         if (
@@ -53,10 +58,7 @@ class Machine:
     def check_same(self, tensors: Iterable[torch.Tensor]) -> None:
         if self.world == 1:
             return
-        checksum = 0
-        for tensor in tensors:
-            checksum = zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data, checksum)
-        extremes = torch.tensor([checksum, -checksum], device=self.device)
+        extremes = torch.tensor([1, -1], device=self.device) * checksum(tensors)
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
         if extremes.sum():
             raise RunError("the processes' weights have drifted apart; the last checkpoint is kept")
@@ -98,4 +100,4 @@ def machine_for(config: Config) -> Iterator[Machine]:
         if world > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
-        yield Machine(device, dist.get_rank() if world > 1 else 0, world)
+        yield Machine(device, config.bf16, rank=dist.get_rank() if world > 1 else 0, world=world)

@@ -1,19 +1,22 @@
 """What the trainer asks of a method. Left as it is, that is plain fine-tuning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
 from growkit.recipes.config.shared import Config
-from growkit.recipes.scenarios.pixels import Pixels
+from growkit.recipes.images.preprocessing import Pixels
 from growkit.recipes.scenarios.tasks import Scenario, Split
+from growkit.recipes.training.augmentation import augmented
+from growkit.recipes.training.loop import Learner
+from growkit.recipes.training.machine import Machine
+from growkit.recipes.training.optimizers import make_optimizer
 from torch import nn
-from torch.optim import Optimizer
 
 from growkit.api.grow import expand, report
 from growkit.reporting.report import Report
-from growkit.sparse.gate import State
+from growkit.sparse.gate import State, section
 
 Batches = list[tuple[torch.Tensor, torch.Tensor]]
 REGISTERED: dict[str, type["Method"]] = {}
@@ -24,7 +27,7 @@ class Setup:
     config: Config
     scenario: Scenario
     model: nn.Module
-    optimizer: Optimizer
+    machine: Machine
     pixels: Pixels
     # A few inputs, for their shape and device.
     example: torch.Tensor
@@ -39,13 +42,16 @@ def logits(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return getattr(output, "logits", output)
 
 
-class Method:
+class Method(Learner):
     """A subclass with a `name` of its own is a value of --method, and its `Settings` are flags."""
 
     name: ClassVar[str]
     Settings: ClassVar[type[Config]] = Config
     growths: ClassVar[tuple[str, ...]] = ("none", "widen", "lateral", "depth")
-    pretrained_defaults: ClassVar[dict[str, Any]] = {}
+    # By the name of a preset, the settings that it has for this method.
+    presets: ClassVar[dict[str, Any]] = {}
+    # Attributes that hold tensors by name. They start empty, and go into checkpoints.
+    stored: ClassVar[tuple[str, ...]] = ()
     # Whether a warm-up after growth trains more than the new entries.
     warms_up_whole = False
     # Whether training leaves the predictor as it is until a task ends.
@@ -54,6 +60,8 @@ class Method:
     needs_every_class = False
     # Whether the model may have no room for the first task already.
     grows_first = False
+    # The SparseGrow of a method that has one, which knows the free capacity and grows as needed.
+    sparse: Any = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -67,7 +75,10 @@ class Method:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.model = setup, setup.model
         self.config: Any = setup.config
-        self.epochs = setup.config.epochs
+        self.epochs, self.optimizer = setup.config.epochs, make_optimizer(setup.config, setup.model)
+        vars(self).update({name: {} for name in self.stored})
+        # The model or its distributed wrapper, once training has begun.
+        self.network: nn.Module | None = None
         # The classes that the loss covers, unless it is all of them.
         self.classes: torch.Tensor | None = None
 
@@ -77,8 +88,15 @@ class Method:
     def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
         """`steps` counts the whole task or, in a warm-up, where `epoch` is None, the whole warm-up."""
 
-    def begin_step(self, images: torch.Tensor) -> None:
-        """The batch as bytes, before augmentation."""
+    def inputs(self, images: torch.Tensor) -> torch.Tensor:
+        return self.setup.pixels(augmented(images, self.config.augment))
+
+    def losses(self, images: torch.Tensor, labels: torch.Tensor) -> Iterator[torch.Tensor]:
+        # The methods that replay store the batch as bytes, before augmentation.
+        self.images, x = images, self.inputs(images)
+        with self.setup.machine.autocast():
+            loss = self.loss(self.network or self.model, x, labels)
+        yield loss
 
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         """`network` is the model, or its distributed wrapper, and must be called once."""
@@ -90,28 +108,12 @@ class Method:
             output = output + absent
         return nn.functional.cross_entropy(output, y)
 
-    def before_step(self) -> None:
-        """The gradients are ready."""
-
-    def after_step(self) -> None:
-        """The optimizer has stepped."""
-
-    def after_replay(self) -> None:
-        """A captured step has run, without any of the Python that it was made of."""
-
     def end_task(self, sample: Callable[[], Batches]) -> None:
         """`sample` gives some of the task's training data."""
 
     def grow(self, example: torch.Tensor, **options: Any) -> Report:
-        expand(self.model, example, inplace=True, optimizer=self.setup.optimizer, **options)
+        expand(self.model, example, inplace=True, optimizer=self.optimizer, **options)
         return report(self.model)
-
-    def is_short(self) -> bool:
-        """Whether the next task would lack free capacity."""
-        return False
-
-    def grow_as_needed(self, example: torch.Tensor, budget: int) -> list[Report]:
-        return []
 
     def predictor(self) -> nn.Module:
         """What answers for the finished tasks."""
@@ -121,9 +123,6 @@ class Method:
         """What gives the logits when the task is known, if that is not the predictor."""
         return None
 
-    def keep_ratio(self) -> float:
-        return 1.0
-
     def used_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
 
@@ -132,7 +131,9 @@ class Method:
         return {}
 
     def state(self) -> tuple[State, dict[str, Any]]:
-        return {}, {}
+        """The tensors and the JSON notes that a checkpoint needs beside the model."""
+        return {f"{name}/{key}": t for name in self.stored for key, t in getattr(self, name).items()}, {}
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
-        """The model has its growth and weights by now. `extras` has others' entries too."""
+        """Go on from what `state` gave. The model has its growth and weights by now."""
+        vars(self).update({name: section(extras, name, self.setup.machine.device) for name in self.stored})

@@ -1,19 +1,18 @@
 """The model that a run starts from."""
 
-import warnings
-
 import torch
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import ConfigError
+from growkit.recipes.opening import open_model
 from growkit.recipes.scenarios.tasks import Scenario
+from growkit.recipes.training.method import logits
 from torch import nn
 
 from growkit.api.grow import expand
 from growkit.errors import first_line
 from growkit.pipeline.history import Architecture, History, InputSpec, history_of
+from growkit.pipeline.recognition import suggest_architecture
 from growkit.sources.architectures import build, with_classes
-from growkit.sources.opening import open_source
-from growkit.store.readers import kind_in
 
 
 def head_of(model: nn.Module) -> str:
@@ -22,7 +21,7 @@ def head_of(model: nn.Module) -> str:
 
 
 def takes_channels_last(model: nn.Module, device: torch.device) -> bool:
-    """Without AVX-512, torch corrupts memory in the backward pass of a thin, strided 1×1 convolution."""
+    """Whether that format is safe. Without AVX-512, it crashes a thin, strided 1×1 convolution's backward."""
     return device.type != "cpu" or not any(
         layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.weight.shape[1] < 8
         for layer in model.modules()
@@ -31,39 +30,33 @@ def takes_channels_last(model: nn.Module, device: torch.device) -> bool:
 
 
 def build_network(config: Config, example: torch.Tensor, scenario: Scenario) -> nn.Module:
-    """On the CPU, in float32, and with a history from which `growkit.load` can build it again."""
+    """Build the model on the CPU, in float32, with a history from which `growkit.load` can build it again."""
     if config.is_pretrained:
-        model = _pretrained(config, example, scenario)
-    else:
-        size = {"inputs": example[0].numel()} if config.model == "mlp" else {"in_channels": example.shape[1]}
-        architecture = Architecture(
-            "growkit", config.model, {**size, "num_classes": len(scenario.classes), "width": config.width}
-        )
-        model = build(architecture, seed=config.seed)
-        History(architecture, confirmed=True, inputs=[InputSpec(None, list(example.shape), True)]).attach(
-            model
-        )
+        return _pretrained(config, example, scenario)
+    size = {"inputs": example[0].numel()} if config.model == "mlp" else {"in_channels": example.shape[1]}
+    options = {**size, "num_classes": len(scenario.classes), "width": config.width}
+    model = build(architecture := Architecture("growkit", config.model, options), seed=config.seed)
+    History(architecture, confirmed=True, inputs=[InputSpec(None, list(example.shape), True)]).attach(model)
     return model
 
 
 def _pretrained(config: Config, example: torch.Tensor, scenario: Scenario) -> nn.Module:
-    source = open_source(config.model)
-    if kind := kind_in(source.stored_notes):
+    """The user's model, with an output for each class."""
+    (model, _, kind, _), classes = open_model(config.model), len(scenario.classes)
+    if kind:
         raise ConfigError(f"{config.model} is a {kind} model, which only predicts in a run")
-    history, model, classes = history_of(source.model), source.model, len(scenario.classes)
-    # A model that has grown can't be built with another head; it keeps its own, if that is large enough.
-    if not scenario.start.classes and not (history and history.plans):
-        if (source.path.parent / "result.json").exists():
-            warnings.warn(f"{config.model} does not name its classes, so it gets a new head", stacklevel=2)
+    (history := history_of(model) or History(suggest_architecture(model))).attach(model)
+    # A model that can't be built anew with another head keeps its own, if that is large enough.
+    if history.architecture and not (scenario.start.classes or history.plans):
         model = with_classes(model, classes, config.seed)
         # From a random head, pruning by magnitude would keep the noise and not what was learned. Equal
         # biases guess as evenly as zeros do, and let gradient through a ReLU after the head.
         for name, parameter in model.get_submodule(head_of(model)).named_parameters():
-            nn.init.constant_(parameter, float(name == "bias"))
+            if config.preset == "pretrained":
+                nn.init.constant_(parameter, float(name == "bias"))
     try:
         with torch.no_grad():
-            output = model.float().eval()(example)
-            width = getattr(output, "logits", output).shape[1]
+            width = logits(model.float().eval(), example).shape[1]
     except (RuntimeError, ValueError, TypeError, AssertionError, AttributeError, IndexError) as error:
         raise ConfigError(
             f"{config.model} does not classify images of shape {list(example.shape[1:])} "

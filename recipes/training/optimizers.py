@@ -22,11 +22,10 @@ def make_optimizer(config: Config, model: nn.Module) -> Optimizer:
     return kind(parameters, rate, weight_decay=config.weight_decay, fused=True, capturable=capturable)
 
 
-def set_rate(optimizer: Optimizer, config: Config, task: int, progress: float) -> None:
+def learning_rate(config: Config, task: int, progress: float) -> float:
+    """The rate when this share of the task's steps is done."""
     rate = config.lr * (config.later_lr if task else 1)
-    rate *= min(1, 2 * (1 - progress)) if config.schedule == "decay" else 1
-    for group in optimizer.param_groups:
-        group["lr"] = group["lr"].fill_(rate) if config.capture else rate
+    return rate * min(1, 2 * (1 - progress)) if config.schedule == "decay" else rate
 
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module, prefix: str) -> State:

@@ -7,17 +7,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from growkit.recipes.config.files import VERSION, read_json, write_text
 from growkit.recipes.config.shared import INCIDENTAL, Config
 from growkit.recipes.errors import ConfigError, RunError
-from growkit.recipes.scenarios.build import fingerprint
-from growkit.recipes.scenarios.start import Start
+from growkit.recipes.opening import Start
 from growkit.recipes.scenarios.tasks import Scenario
 from growkit.recipes.training.configuration import changed, used_keys
-from pydantic import ValidationError
 
-from growkit.errors import some
+from growkit.errors import refusing, some
+from growkit.store.files import claimed
 
 
 class RunFolder:
@@ -57,13 +55,11 @@ class RunFolder:
         """What the run's pretrained model brought, if the run has begun."""
         if not (self.checkpoint.exists() or self.result.exists()):
             return None
-        try:
+        with refusing(RunError, f"{self.settings} is damaged under start"):
             return Start.model_validate(read_json(self.settings).get("start", {}))
-        except ValidationError as error:
-            raise RunError(f"{self.settings} is damaged under start") from error
 
     def check_data(self, scenario: Scenario) -> None:
-        if (self.checkpoint.exists() or self.result.exists()) and self.stored()[1] != fingerprint(scenario):
+        if (self.checkpoint.exists() or self.result.exists()) and self.stored()[1] != scenario.checksum:
             raise RunError(
                 f"the data is not what the run in {self.path} began with (its tasks are now "
                 f"{some([task.name for task in scenario.tasks], 8)}). Its tasks are fixed: to learn more, "
@@ -72,30 +68,20 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its process dies. A folder that stays empty is removed again."""
+        """Keep other processes out. A folder that stays empty is removed again."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        lock = FileLock(file := self.path / ".lock")
-        try:
+        with refusing(RunError, f"can't write in {self.path}; choose another --out"):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-        except Timeout as error:
-            raise RunError(
-                f"another process is running in {self.path}; stop it, or choose another --out"
-            ) from error
-        except OSError as error:
-            raise RunError(f"can't write in {self.path}: {error.strerror}; choose another --out") from error
         try:
-            yield
+            with claimed(self.path, self.path / ".lock"):
+                yield
         finally:
-            with suppress(OSError):
-                file.unlink()
-            lock.release()
             with suppress(OSError):
                 for folder in made:
                     folder.rmdir()
 
     def begin(self, config: Config, scenario: Scenario) -> None:
-        about = {"data": fingerprint(scenario), "start": scenario.start.model_dump()}
+        about = {"data": scenario.checksum, "start": scenario.start.model_dump()}
         self.write(self.settings, {"config": config.stored(), **about})
         # What a killed write left behind.
         for leftover in self.path.glob(".growkit-*.partial"):

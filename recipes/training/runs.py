@@ -9,13 +9,15 @@ import torch
 from growkit.recipes.config.files import read_json
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DataError
+from growkit.recipes.images.preprocessing import Pixels
+from growkit.recipes.opening import open_model
 from growkit.recipes.scenarios.build import build_scenario
-from growkit.recipes.scenarios.pixels import Pixels
-from growkit.recipes.scenarios.start import start_of
 from growkit.recipes.training.configuration import changed, resolve
 from growkit.recipes.training.machine import machine_for
 from growkit.recipes.training.run_folder import RunFolder
-from growkit.recipes.training.trainer import Progress, Trainer
+from growkit.recipes.training.trainer import Trainer
+
+from growkit.progress import Listener
 
 
 def run(
@@ -33,13 +35,13 @@ def configure(settings: dict[str, Any], out: Path, resume: bool) -> Config:
     config = resolve(settings)
     if config.is_pretrained and settings.get("image_size") is None:
         # The model of an earlier run goes on with images of that run's size.
-        start = start_of(config)
+        start = open_model(config.model).start
         if start.classes and start.preprocessing:
             return resolve(settings | {"image_size": start.preprocessing.size})
     return config
 
 
-def execute(config: Config, out: Path, resume: bool, progress: Progress = lambda *_: None) -> dict[str, Any]:
+def execute(config: Config, out: Path, resume: bool, progress: Listener = lambda *_: None) -> dict[str, Any]:
     folder = RunFolder(out)
     with machine_for(config) as machine, ExitStack() as stack:
         if machine.rank == 0 and not folder.result.exists():
@@ -77,5 +79,5 @@ def load_test_sets(
     config = changed(folder.stored()[0].stored(), {"data_dir": data_dir and os.fspath(data_dir)})
     scenario = build_scenario(config, folder.start())
     folder.check_data(scenario)
-    pixels = Pixels(config.pixels, scenario.start)
+    pixels = Pixels(scenario.preprocessing)
     return [(pixels(task.test.images), task.test.labels) for task in scenario.tasks]

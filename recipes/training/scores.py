@@ -1,13 +1,63 @@
-"""A run's measurements: the rows of the accuracy matrix, the probes between them, and the final details."""
+"""A run's measurements, always in float32 and without changing the model."""
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
 import torch
+from growkit.recipes.images.preprocessing import Pixels
 from growkit.recipes.scenarios.tasks import Split
-from growkit.recipes.training.evaluation import accuracy, answers, batches, has_batchnorm, sampled
-from growkit.recipes.training.method import Method
+from growkit.recipes.training.method import Method, logits
 from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from growkit.apply.tensors import seeded
+
+
+class _BatchStatistics(TorchFunctionMode):
+    """BatchNorm normalises by the batch that it is given, and leaves its running statistics alone."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A lone value has no statistics.
+        if func is nn.functional.batch_norm and args[0].numel() > args[0].shape[1]:
+            kept = {key: kwargs[key] for key in ("weight", "bias", "eps")}
+            return func(args[0], None, None, training=True, **kept)
+        return func(*args, **(kwargs or {}))
+
+
+def sampled(split: Split, count: int, every_class: bool = False) -> Split:
+    """So many images in a fixed random order, since a folder's images come sorted by class."""
+    rows = torch.randperm(len(split), generator=seeded("sample"))[:count].to(split.labels.device)
+    missing = set(split.labels.unique().tolist()) - set(split.labels[rows].tolist()) if every_class else ()
+    return split[torch.cat([rows, *((split.labels == label).nonzero()[0] for label in sorted(missing))])]
+
+
+def batches(split: Split, pixels: Pixels, size: int = 256) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    count = math.ceil(len(split) / size)
+    for x, y in zip(
+        map(pixels, split.images.tensor_split(count)), split.labels.tensor_split(count), strict=True
+    ):
+        yield x, y.to(x.device)
+
+
+def accuracy(outputs: torch.Tensor, labels: torch.Tensor, classes: torch.Tensor | None = None) -> float:
+    """The share that is labelled right, choosing among `classes` alone if given."""
+    picked = outputs.argmax(1) if classes is None else classes[outputs[:, classes].argmax(1)]
+    return int((picked == labels).sum()) / len(labels)
+
+
+def summarise(matrix: Sequence[Sequence[float]], untrained: Sequence[float]) -> dict[str, float]:
+    """The measures of Lopez-Paz and Ranzato (2017). matrix[i][j] is the accuracy on task j after task i."""
+    earlier = range(len(matrix) - 1)
+    return {
+        "aac": fmean(matrix[-1]),
+        "bwt": fmean([matrix[-1][i] - matrix[i][i] for i in earlier] or [0]),
+        "fwt": fmean([matrix[i][i + 1] - untrained[i + 1] for i in earlier] or [0]),
+        # A method that learns nothing forgets nothing, so BWT means little without this.
+        "just_learned": fmean(row[i] for i, row in enumerate(matrix)),
+    }
 
 
 class Scorer:
@@ -15,13 +65,22 @@ class Scorer:
         self.method, self.config, self.pixels = method, method.config, method.setup.pixels
         self.tasks = method.setup.scenario.tasks
         modes = sorted(("eval", "batch"), key=self.config.batchnorm.__ne__)
+        has_batchnorm = any(isinstance(m, nn.BatchNorm1d | nn.BatchNorm2d) for m in method.model.modules())
         # The ways to run BatchNorm; the first is the main result.
-        self.modes = modes[: 1 + self.config.both_batchnorms] if has_batchnorm(method.model) else ["eval"]
+        self.modes = modes[: 1 + self.config.both_batchnorms] if has_batchnorm else ["eval"]
         self._last_row: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._probed: dict[tuple[int, int], list[float]] = {}
 
+    @torch.no_grad()
     def _answers(self, model: nn.Module, split: Split, mode: str) -> tuple[torch.Tensor, torch.Tensor]:
-        return answers(model, split, self.pixels, self.config.batch_size if mode == "batch" else None)
+        """The logits and the labels. In the mode "batch", BatchNorm uses the statistics of test batches."""
+        # Convolutions run best on small batches, and a routed model on large ones.
+        size = 256 if any(isinstance(m, nn.Conv2d) for m in model.eval().modules()) else 5000
+        if mode == "batch":
+            split, size = sampled(split, len(split)), self.config.batch_size
+        with _BatchStatistics() if mode == "batch" else nullcontext():
+            outputs = torch.cat([logits(model, x) for x, _ in batches(split, self.pixels, size)])
+        return outputs, split.labels.to(outputs.device)
 
     def rows(self, model: nn.Module) -> dict[str, list[float]]:
         """For each mode, the accuracy on every task."""
@@ -45,7 +104,7 @@ class Scorer:
 
     @torch.no_grad()
     def details(self) -> dict[str, Any]:
-        """Of the final model: the accuracy by class, and on each task when the task is given."""
+        """The final model's accuracy by class, and on each task when the task is given."""
         if not self._last_row:
             self.rows(self.method.predictor())
         given = []
@@ -53,8 +112,7 @@ class Scorer:
             if own := self.method.task_predictor(index):
                 outputs = torch.cat([own(x) for x, _ in batches(task.test, self.pixels)])
                 labels = task.test.labels.to(outputs.device)
-            classes = task.source.train.labels[task.train_rows].unique().to(outputs.device)
-            given.append(accuracy(outputs, labels, classes))
+            given.append(accuracy(outputs, labels, task.classes.to(outputs.device)))
         outputs, labels = map(torch.cat, zip(*self._last_row, strict=True))
         classes = range(len(self.method.setup.scenario.classes))
         by_class = [

@@ -5,9 +5,10 @@ Each stage seeds its own randomness, so a resumed run repeats exactly what an un
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,31 +17,38 @@ import torch
 from growkit.recipes.config.files import VERSION
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DivergedError, RunError
-from growkit.recipes.scenarios.pixels import Pixels
-from growkit.recipes.scenarios.start import NOTE, Start
+from growkit.recipes.images.preprocessing import Pixels
+from growkit.recipes.opening import Start
 from growkit.recipes.scenarios.tasks import Scenario, Split
 from growkit.recipes.training.configuration import methods
-from growkit.recipes.training.epoch import batch_plan, only_new_entries, train_epoch
-from growkit.recipes.training.evaluation import batches, sampled
+from growkit.recipes.training.loop import train
 from growkit.recipes.training.machine import Machine
 from growkit.recipes.training.method import Batches, Method, Setup
-from growkit.recipes.training.metrics import summarise
 from growkit.recipes.training.networks import build_network, takes_channels_last
-from growkit.recipes.training.optimizers import load_optimizer_state, make_optimizer, optimizer_state
-from growkit.recipes.training.scores import Scorer
+from growkit.recipes.training.optimizers import learning_rate, load_optimizer_state, optimizer_state
+from growkit.recipes.training.scores import Scorer, batches, sampled, summarise
 from growkit.recipes.training.stages import Stage, stages
 from torch import nn
 
 from growkit.api.freezing import new_entries
 from growkit.apply.tensors import seeded
-from growkit.errors import first_line
+from growkit.errors import refusing
+from growkit.progress import Listener
 from growkit.sources.loading import load_into
 from growkit.sources.saving import write_checkpoint
-from growkit.sparse.storage import MALFORMED
+from growkit.sparse.gate import Gate
+from growkit.store.run_note import NOTE
 
-# Told what the run is doing, and how many stages of how many are done.
-Progress = Callable[[str, float, int], None]
 _AUTO_BUDGET = 8
+
+
+@contextmanager
+def _only_new_entries(method: Method) -> Iterator[None]:
+    gates = [Gate(method.model.get_parameter(name), ~new) for name, new in new_entries(method.model).items()]
+    with method.optimizer.register_step_post_hook(lambda *_: [gate.restore() for gate in gates] and None):
+        yield
+    for gate in gates:
+        gate.release()
 
 
 class Trainer:
@@ -48,26 +56,27 @@ class Trainer:
         self, config: Config, scenario: Scenario, machine: Machine, checkpoint: Path | None = None
     ) -> None:
         """Starts from `checkpoint` if that exists, and writes it after each epoch."""
+        images = scenario.tasks[0].unpermuted_train.images[:2]
+        model = build_network(config, Pixels(scenario.preprocessing)(images), scenario)
+        if config.channels_last and takes_channels_last(model, machine.device):
+            machine = replace(machine, layout=torch.channels_last)
         self.config, self.scenario, self.machine, self.checkpoint = config, scenario, machine, checkpoint
-        images = scenario.tasks[0].source.train.images[:2]
-        model = build_network(config, Pixels(config.pixels, scenario.start)(images), scenario)
-        channels_last = config.channels_last and takes_channels_last(model, machine.device)
-        self.pixels = Pixels(config.pixels, scenario.start, machine.device, channels_last)
+        self.pixels = Pixels(scenario.preprocessing, machine.device, machine.layout)
         self.example, self.model = self.pixels(images), self._placed(model)
         self.budget = config.max_parameters or _AUTO_BUDGET * self._size()
         self.record: dict[str, Any] = {"position": 0, "seconds": 0.0, "epochs": [], "growth": []}
-        self._data: tuple[int, Split] | None = None
-        self._network: nn.Module | None = None
+        self._training_data = lru_cache(1)(lambda task: machine.place(self.method.training_data(task)))
         if checkpoint is not None and checkpoint.exists():
             self._resume(checkpoint)
         else:
             self.method = self._make_method(resumes=False)
         self.stages = stages(config, len(scenario.tasks), self.method.epochs, self.method.grows_first)
         self.scorer = Scorer(self.method)
+        self._report: Callable[..., None] = lambda _: None
 
     def _placed(self, model: nn.Module) -> nn.Module:
         for tensor in (*model.parameters(), *model.buffers()):
-            layout = self.pixels.layout if tensor.ndim == 4 else torch.contiguous_format
+            layout = self.machine.layout if tensor.ndim == 4 else torch.contiguous_format
             # Always a copy: other strides, or a mapped file's alignment, would round otherwise.
             tensor.data = tensor.data.to(self.machine.device, memory_format=layout, copy=True)
         return model
@@ -76,20 +85,9 @@ class Trainer:
         return self._placed(build_network(self.config, self.example.cpu(), self.scenario))
 
     def _make_method(self, resumes: bool) -> Method:
-        config = self.config
-        torch.manual_seed(config.seed)
-        self.optimizer = make_optimizer(config, self.model)
-        setup = Setup(
-            config,
-            self.scenario,
-            self.model,
-            self.optimizer,
-            self.pixels,
-            self.example,
-            self._fresh_model,
-            resumes,
-        )
-        return methods()[config.method](setup)
+        torch.manual_seed(self.config.seed)
+        parts = (self.scenario, self.model, self.machine, self.pixels, self.example, self._fresh_model)
+        return methods()[self.config.method](Setup(self.config, *parts, resumes))
 
     def _resume(self, checkpoint: Path) -> None:
         extras, notes = load_into(self.model, checkpoint)
@@ -99,12 +97,10 @@ class Trainer:
             )
         self._placed(self.model)
         self.method = self._make_method(resumes=True)
-        try:
+        with refusing(RunError, f"{checkpoint} is damaged"):
             self.method.load_state(extras, notes)
-            load_optimizer_state(self.optimizer, self.model, extras, "optimizer")
+            load_optimizer_state(self.method.optimizer, self.model, extras, "optimizer")
             self.record = notes["record"]
-        except MALFORMED as error:
-            raise RunError(f"{checkpoint} is damaged ({first_line(error)})") from error
 
     def _save(self) -> None:
         if self.checkpoint is None or self.machine.rank:
@@ -112,20 +108,20 @@ class Trainer:
         extras, notes = self.method.state()
         following = self.stages[self.record["position"]]
         if following.epoch:
-            extras |= optimizer_state(self.optimizer, self.model, "optimizer")
+            extras |= optimizer_state(self.method.optimizer, self.model, "optimizer")
         write_checkpoint(
             self.model, self.checkpoint, extras, {**notes, "run_version": VERSION, "record": self.record}
         )
 
     def save_model(self, path: Path) -> None:
-        """With its classes and its scaling of images, so that it is of use without the run's folder."""
+        """Write the final model with its classes and preprocessing, so that it can be used alone."""
         model = self.method.predictor()
         parts: Any = getattr(model, "checkpoint_parts", lambda: (model, {}, {}))
         network, extras, notes = parts()
-        start = Start(classes=self.scenario.classes, preprocessing=self.pixels.preprocessing(self.example))
+        start = Start(classes=self.scenario.classes, preprocessing=self.scenario.preprocessing)
         write_checkpoint(network, path, extras, {**notes, NOTE: start.model_dump()})
 
-    def run(self, progress: Progress = lambda *_: None) -> dict[str, Any]:
+    def run(self, progress: Listener = lambda *_: None) -> dict[str, Any]:
         record, total = self.record, sum(stage.kind in ("train", "warm_up") for stage in self.stages)
         while record["position"] < len(self.stages):
             stage, began = self.stages[record["position"]], time.perf_counter()
@@ -145,15 +141,9 @@ class Trainer:
     def _size(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters())
 
-    def _training_data(self, task: int) -> Split:
-        if self._data is None or self._data[0] != task:
-            self._data = task, self.machine.place(self.method.training_data(task))
-        return self._data[1]
-
     def _sample(self, task: int, count: int) -> Batches:
-        return list(
-            batches(sampled(self._training_data(task), count, self.method.needs_every_class), self.pixels)
-        )
+        chosen = sampled(self._training_data(task), count, self.method.needs_every_class)
+        return list(batches(chosen, self.pixels))
 
     def _probe(self, task: int) -> list[float]:
         return self.scorer.probe(task, len(self.record["accuracy"][self.scorer.modes[0]]))
@@ -162,32 +152,33 @@ class Trainer:
         self.record["untrained"] = self.scorer.rows(self.model)
         self.record["accuracy"] = {mode: [] for mode in self.scorer.modes}
 
+    def train_epoch(self, data: Split, stage: Stage, epochs: int) -> float:
+        """Return the mean loss. Batches are all alike; the images that are left over sit the epoch out."""
+        config, method, machine = self.config, self.method, self.machine
+        size = min(config.batch_size, len(data) - len(data) % machine.world)
+        steps = len(data) // size
+        method.begin_epoch(stage.task, stage.epoch if stage.kind == "train" else None, steps * epochs)
+        method.network = (method.network or machine.wrap(self.model)).train()
+        order = torch.randperm(len(data))[: steps * size].view(steps, size)[:, machine.rank :: machine.world]
+        rates = (learning_rate(config, stage.task, (stage.epoch + n / steps) / epochs) for n in range(steps))
+        chosen = (data[rows] for rows in order.contiguous().to(data.images.device))
+        plan = ((rate, batch.images, batch.labels) for rate, batch in zip(rates, chosen, strict=True))
+        is_frozen = stage.kind == "warm_up" and not method.warms_up_whole
+        with _only_new_entries(method) if is_frozen else nullcontext():
+            for done, total in enumerate(train(method, plan, machine, config.capture), 1):  # noqa: B007
+                self._report(done / steps)
+        return machine.mean(total) / steps
+
     def _train(self, stage: Stage) -> None:
         is_warmup, data = stage.kind == "warm_up", self._training_data(stage.task)
         epochs = self.config.warmup_epochs if is_warmup else self.method.epochs
-        steps, _ = batch_plan(len(data), self.config.batch_size, self.machine.world)
         if not stage.epoch:
-            self.optimizer.state.clear()
+            self.method.optimizer.state.clear()
         if self.config.head != "all":
             covered = self.scenario.tasks[0 if self.config.head == "seen" else stage.task : stage.task + 1]
-            labels = [data.labels.cpu(), *(task.source.train.labels[task.train_rows] for task in covered)]
+            labels = [data.labels.cpu(), *(task.classes for task in covered)]
             self.method.classes = torch.cat(labels).unique().to(self.machine.device)
-        self.method.begin_epoch(stage.task, None if is_warmup else stage.epoch, steps * epochs)
-        self._network = self._network or self.machine.wrap(self.model)
-        done = iter(range(1, steps + 1))
-        is_gated = is_warmup and not self.method.warms_up_whole
-        with ExitStack() as stack:
-            gates = stack.enter_context(only_new_entries(self.model)) if is_gated else []
-            loss = train_epoch(
-                self.method,
-                self._network,
-                data,
-                self.pixels,
-                self.machine,
-                (stage.task, stage.epoch, epochs),
-                gates,
-                lambda: self._report(next(done) / steps),
-            )
+        loss = self.train_epoch(data, stage, epochs)
         if not math.isfinite(loss) or not all(p.sum().isfinite() for p in self.model.parameters()):
             raise DivergedError(
                 f"the loss became NaN or infinite in task {stage.task + 1}, epoch {stage.epoch + 1}; the "
@@ -195,10 +186,10 @@ class Trainer:
             )
         self.machine.share(self.model.buffers())
         self.machine.check_same(self.model.parameters())
-        scores = self._probe(stage.task)
+        scores, sparse = self._probe(stage.task), self.method.sparse
         entry = {"task": stage.task + 1, "warmup": is_warmup, "loss": loss, "accuracy": scores[-1]}
         self.record["epochs"].append(
-            {**entry, "average": fmean(scores), "keep_ratio": self.method.keep_ratio()}
+            {**entry, "average": fmean(scores), "keep_ratio": sparse.keep_ratio() if sparse else 1.0}
         )
 
     def _warm_up(self, stage: Stage) -> None:
@@ -214,18 +205,18 @@ class Trainer:
             self._note_first_layer("after_next_task")
 
     def _make_room(self, stage: Stage) -> None:
-        self.method.grow_as_needed(self._sample(0, 32)[0][0], self.budget)
+        self.method.sparse.auto_expand(self._sample(0, 32)[0][0], self.budget)
         self._placed(self.model)
 
     def _grow(self, stage: Stage) -> None:
         config, size = self.config, self._size()
-        if config.growth == "auto" and not self.method.is_short():
+        if config.growth == "auto" and not self.method.sparse.shortages():
             return
         before, example = fmean(self._probe(stage.task)), self._sample(stage.task, 32)[0][0]
-        self.optimizer.state.clear()
-        self._network = None
+        self.method.optimizer.state.clear()
+        self.method.network = None
         if config.growth == "auto":
-            reports = self.method.grow_as_needed(example, self.budget)
+            reports = self.method.sparse.auto_expand(example, self.budget)
         else:
             amount = (
                 {"channels": config.channels} if config.growth == "widen" else {"strategy": config.growth}

@@ -43,6 +43,6 @@ def test_a_mistake_in_a_toml_file_is_named(tmp_path, data, message):
 
 def test_flags_override_the_file(digits, tmp_path):
     (tmp_path / "run.toml").write_text(TOML + 'out = "here"\nwidth = 8')
-    assert call("run", "--config", tmp_path / "run.toml", "--lr", 0.02, "--data-dir", digits).exit_code == 0
+    assert call("run", tmp_path / "run.toml", "--lr", 0.02, "--data-dir", digits).exit_code == 0
     config = json.loads((tmp_path / "here" / "config.json").read_text())["config"]
     assert (config["lr"], config["width"]) == (0.02, 8)

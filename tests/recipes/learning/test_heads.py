@@ -3,7 +3,8 @@
 import pytest
 import torch
 from growkit.recipes.learning import heads, held_out
-from growkit.recipes.learning.statistics import Statistics
+
+from growkit.sparse.feature_statistics import Statistics
 
 
 def gaussians(counts, width, distance, seed):
@@ -18,8 +19,7 @@ def gaussians(counts, width, distance, seed):
 
 
 def statistics_of(features, labels, diagonal=False):
-    statistics = Statistics.empty(features.shape[1], diagonal=diagonal)
-    statistics.add_classes(int(labels.max()) + 1)
+    statistics = Statistics.empty(features.shape[1], diagonal=diagonal).with_classes(int(labels.max()) + 1)
     for rows in torch.randperm(len(labels), generator=torch.Generator().manual_seed(0)).split(17):
         statistics.add(features[rows], labels[rows])
     return statistics

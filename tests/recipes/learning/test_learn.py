@@ -180,7 +180,7 @@ def test_refusals_write_nothing(tmp_path):
         "end the output's name in .safetensors": {"out": tmp_path / "out.pt"},
         "can't write": {"out": earlier / "out.safetensors"},
         "method lda": {"method": "grow"},
-        "no method 'sgd'": {"method": "sgd"},
+        "unknown method 'sgd'": {"method": "sgd"},
         "image size 16": {"image_size": 32},
         "from 1 to 2048": {"image_size": 10**6},
         "does not take images": {"model": own_model(), "image_size": 2},

@@ -8,7 +8,9 @@ import torch
 import torchvision
 from growkit.recipes.images.preprocessing import Preprocessing, preprocessing_of
 from growkit.recipes.images.reading import read_image
+from growkit.recipes.opening import open_model
 from PIL import Image
+from safetensors.torch import save_file
 from torch import nn
 
 from growkit import GrowkitError
@@ -41,7 +43,8 @@ def test_a_timm_folder_overrides_its_architecture(tmp_path):
     model = pytest.importorskip("timm").create_model("test_resnet")
     stated = {"architecture": "test_resnet", "pretrained_cfg": {"mean": [0.1, 0.2, 0.3]}}
     (tmp_path / "config.json").write_text(json.dumps(stated))
-    assert preprocessing_of(model, tmp_path).mean == (0.1, 0.2, 0.3)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    assert open_model(tmp_path).start.preprocessing.mean == (0.1, 0.2, 0.3)
 
 
 def test_torchvision(photo):

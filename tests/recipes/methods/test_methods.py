@@ -7,7 +7,7 @@ from growkit.recipes.paper.experiments import experiments
 from growkit.recipes.scenarios.build import build_scenario
 from growkit.recipes.training.configuration import methods, resolve
 from growkit.recipes.training.machine import Machine
-from growkit.recipes.training.metrics import summarise
+from growkit.recipes.training.scores import summarise
 from growkit.recipes.training.trainer import Trainer
 from torch import nn
 

@@ -55,7 +55,7 @@ def test_a_new_method_needs_no_other_file(anchored, digits, tmp_path):
         return json.loads((tmp_path / out / "result.json").read_text())
 
     assert "the share of the way back" in call("run", "--help").output
-    assert "pull must be at most 1" in start("refused", "--pull", 2).stderr
+    assert "pull must be within the limit of 1" in start("refused", "--pull", 2).stderr
     start("whole", "--pull", 0.01), start("rigid", "--pull", 1)
     assert result("whole")["config"]["pull"] == 0.01
     assert result("rigid")["accuracy"][0] == result("rigid")["accuracy"][1] != result("whole")["accuracy"][1]

@@ -40,6 +40,7 @@ def test_a_reproduction_tunes_on_validation_and_repeats_nothing(small, tmp_path)
 
 
 def test_the_results_page_in_the_docs_is_what_its_result_files_give(tmp_path):
-    shutil.copytree(DOCS / "results", tmp_path / "results")
+    shutil.copytree(DOCS / "results", tmp_path / "results", ignore=shutil.ignore_patterns("*.md"))
     assert call("reproduce", "cpu", "--page-only", "--out", tmp_path).exit_code == 0
-    assert (tmp_path / "results.md").read_text() == (DOCS / "results.md").read_text()
+    for page in tmp_path.rglob("*.md"):
+        assert page.read_text() == (DOCS / page.relative_to(tmp_path)).read_text()

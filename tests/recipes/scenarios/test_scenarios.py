@@ -31,7 +31,7 @@ def test_permutations_differ_by_task_and_seed_and_serve_both_splits(digits):
     first, second = scenario("permuted-mnist", digits, tasks=2).tasks
     assert not torch.equal(first.permutation, second.permutation)
     assert not torch.equal(first.permutation, scenario("permuted-mnist", digits, seed=1).tasks[0].permutation)
-    for split, source in ((first.train(), first.source.train), (first.test, first.source.test)):
+    for split, source in ((first.train(), first.unpermuted_train), (first.test, first.unpermuted_test)):
         assert torch.equal(split.images.flatten(1), source.images.flatten(1)[:, first.permutation])
 
 

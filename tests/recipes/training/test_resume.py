@@ -37,7 +37,7 @@ def assert_same_outcome(first, second):
             if method != "adaptcl" and "widen" in kind.growths
         ),
         {"method": "lwf", "growth": "lateral", "optimizer": "adam", "lr": 1e-3},
-        {"method": "sparsegrow", "alpha": 1e-3, "reading": "learned", "growth": "depth"},
+        {"method": "sparsegrow", "alpha": 1e-3, "threshold_mode": "learned", "growth": "depth"},
         {"method": "sparsegrow-routed", "density": 0.4},
         {"method": "sparsegrow-routed", "scenario": "class-mnist", "router": "both", "density": 0.4},
         {"method": "sparsegrow-projected", "scenario": "class-mnist", "augment": "crop"},

@@ -34,7 +34,7 @@ for settings in cases:
 torch.manual_seed(rank)
 model = torch.nn.parallel.DistributedDataParallel(MLP(20, 4, 16))
 optimizer = torch.optim.Adam(model.parameters(), 0.01)
-sparse = growkit.SparseGrow(model, optimizer, 0.01, reading="learned")
+sparse = growkit.SparseGrow(model, optimizer, 0.01, threshold_mode="learned")
 for _ in range(2):
     for _ in range(5):
         x, y = torch.randn(16, 20) * 5, torch.randint(4, (16,))

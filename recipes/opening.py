@@ -1,0 +1,78 @@
+"""Open the model that a user names, with what is known of its classes and its preprocessing."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from growkit.recipes.images.preprocessing import Preprocessing, preprocessing_of
+from pydantic import BaseModel
+from torch import nn
+
+from growkit.errors import CheckpointError, refusing
+from growkit.integrations.libraries import optional
+from growkit.pipeline.analysis import core_of
+from growkit.sources import naming
+from growkit.sources.opening import Source, open_source
+from growkit.store import run_note
+from growkit.store.files import PathLike
+from growkit.store.readers import READERS, kind_in
+
+# The note that marks a lesson in progress.
+UNFINISHED = "unfinished_lesson"
+Architecture = nn.Module | str | None
+
+
+class Start(BaseModel):
+    """How a model takes images and, if a run made it, its classes. A run stores this with its own model."""
+
+    classes: list[str] = []
+    preprocessing: Preprocessing | None = None
+
+
+class Opened(NamedTuple):
+    model: nn.Module
+    start: Start
+    # "classifier" or "routed", for a file that holds more than a network.
+    kind: str | None
+    notes: list[str]
+
+
+def open_model(name: PathLike | nn.Module, architecture: Architecture = None) -> Opened:
+    """Open a module, a file, a folder, a hub id, a torchvision or timm name, or `module:factory`."""
+    found = _by_name(name) if isinstance(name, str) and not (architecture or os.path.exists(name)) else name
+    try:
+        source = Source(found, Path()) if isinstance(found, nn.Module) else open_source(found, architecture)
+    except CheckpointError as error:
+        # These commands have another name for the option that gives a file's architecture.
+        message = str(error).replace("--model", "--architecture").replace("model=", "architecture=")
+        raise CheckpointError(message) from error
+    if UNFINISHED in (notes := source.stored_notes):
+        raise CheckpointError(f"{name} is an unfinished lesson; repeat its command to finish it")
+    kind, core = kind_in(notes), core_of(source.model)
+    if note := (run_note.attached(core) | notes).get(run_note.NOTE):
+        with refusing(CheckpointError, "the model's classes or its preprocessing are damaged"):
+            start = Start.model_validate(note)
+    else:
+        folder = source.path.parent if source.path.name else None
+        start = Start(preprocessing=None if kind else preprocessing_of(core, folder))
+    model = READERS[kind](source.model, source.extras, notes) if kind else source.model
+    return Opened(model, start, kind, source.notes)
+
+
+def _by_name(name: str) -> nn.Module | str:
+    """A factory's model, torchvision's with its default weights, or the hub id of timm's. Else the name."""
+    if naming.is_factory(name) and not re.match(r"[A-Za-z]:[\\/](?!.*:)", name):
+        return naming.from_factory(name)
+    library, _, short = name.rpartition(":")
+    if re.search(r"[/\\]|\.(safetensors|pth?)$", name):
+        return name
+    models = optional("torchvision.models")
+    if library == "torchvision" or (not library and short in models.list_models()):
+        with refusing(CheckpointError, f"can't get torchvision's pretrained {short}"):
+            return models.get_model(short, weights="DEFAULT", progress=False)
+    timm = optional("timm")
+    with refusing(CheckpointError, f"timm has no pretrained {short}"):
+        if library or timm.is_model(short):
+            return timm.models.get_pretrained_cfg(short).hf_hub_id.removeprefix("hf-hub:")
+    return name
