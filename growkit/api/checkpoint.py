@@ -11,17 +11,18 @@ import torch
 from torch import nn
 
 import growkit.api.storage  # noqa: F401  (registers the readers)
-from growkit.api.training_state import TrainingState, trainer_optimizer
+from growkit.api.training_state import TrainingState
 from growkit.errors import CheckpointError, some
 from growkit.integrations import diffusers
 from growkit.integrations.labels import class_names
+from growkit.integrations.training_checkpoints import trainer_optimizer
 from growkit.integrations.transformers import StockLoaderWarning, has_config
 from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.growth import Growth, commit, prepare
 from growkit.progress import announce
 from growkit.reporting.report import Report
-from growkit.sources import saving, sharded
+from growkit.sources import distributed, saving, sharded
 from growkit.sources.companions import copy_companions
 from growkit.sources.label_files import extend_label_files
 from growkit.sources.naming import is_factory
@@ -67,7 +68,8 @@ def expand_source(
     if source.extras:
         source.notes.append("the masks and training state beside the model are not carried over")
     core = core_of(source.model)
-    output = output or _beside(name, is_folder=has_config(core) or diffusers.is_model(core))
+    is_distributed = distributed.is_index(source.path)
+    output = output or _beside(name, is_folder=is_distributed or has_config(core) or diffusers.is_model(core))
     training = _training_state(source, output, trainer_file)
     with nullcontext() if dry_run else claimed(output):
         if not dry_run:
@@ -90,7 +92,7 @@ def expand_source(
                 growth.report.notes += _name_classes(folder, len(names), class_names(core) if names else [])
 
         is_native = False
-        if training and is_pickle(output) and not dry_run:
+        if training and training.file == source.path and not dry_run:
             training.write(output, force)
         elif not dry_run:
             is_native = _write(core, growth, source.path, output, complete, force)
@@ -106,20 +108,16 @@ def expand_source(
 
 def _training_state(source: Source, output: Path, trainer_file: Path | None) -> TrainingState | None:
     """It is carried if the output has room for it."""
-    if is_pickle(output):
+    if is_pickle(output) or (distributed.is_index(source.path) and not is_safetensors(output)):
         training = TrainingState(source.path, core_of(source.model))
         training.check_writable(output)
     elif trainer_file and not is_safetensors(output):
         training = TrainingState(trainer_file, core_of(source.model))
     else:
         if source.left_out:
-            source.notes.append(f"{source.left_out}; an output that ends in {source.path.suffix} keeps them")
+            kind = f"ends in {source.path.suffix}" if source.path.suffix else "is a folder"
+            source.notes.append(f"{source.left_out}; an output that {kind} keeps them")
         return None
-    averages = sum(copy.tensors is not None for copy in training.copies)
-    source.notes += [
-        f"{len(training.optimizers)} optimizer(s) and {averages} other set(s) of the weights grew too",
-        *training.notes,
-    ]
     return training
 
 
@@ -132,11 +130,11 @@ def _grow(source: Source, steps: Sequence[Step], training: TrainingState | None)
     model = core_of(source.model)
     growth = prepare(model, steps, Examples.of(source.example), inplace=True)
     if training:
-        training.check(growth.changes)
+        training.prepare(growth.changes)
     with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
         commit(model, growth, (training and training.optimizers) or None)
     if training:
-        training.follow(growth.changes)
+        source.notes += training.follow(growth)
     return growth
 
 

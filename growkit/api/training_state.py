@@ -1,11 +1,6 @@
-"""What a training checkpoint has beside the model: optimizers, averaged weights and settings."""
+"""Grow what a training checkpoint has beside the model: optimizers, averaged weights and settings."""
 
-import argparse
-import json
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,162 +8,207 @@ import torch
 from torch import nn
 
 from growkit.api.carry import carry
-from growkit.errors import CheckpointError, refusing
-from growkit.plan.change import Change
-from growkit.sources import saving
+from growkit.errors import Attempt, CheckpointError, refusing
+from growkit.integrations import training_checkpoints as libraries
+from growkit.integrations.configs import library_config
+from growkit.integrations.transformers import has_config
+from growkit.pipeline.growth import Growth
+from growkit.plan.change import Change, origin_by
+from growkit.sources import distributed, saving, stored_settings
 from growkit.sources.differences import same_weights
-from growkit.sources.pickles import unpickle
-from growkit.sources.stored_optimizer import StoredOptimizer, candidates_for, is_optimizer_state
+from growkit.sources.optimizer_matching import match
+from growkit.sources.pickles import save_pickle, unpickle
+from growkit.sources.stored_optimizer import StoredOptimizer
+from growkit.sources.stored_parts import Part, is_optimizer_state, parts_of
+from growkit.sources.stored_weights import SetFinder, WeightSet, is_near
 from growkit.sources.weights import RECORD_KEY, read_json, read_weights
 from growkit.store.files import atomic
-from growkit.store.metadata import Tensors
-from growkit.trace import attributes
-
-_TRAINER_OPTIMIZER, _TRAINER_STATE = "optimizer.pt", "trainer_state.json"
-# These say nothing of the model's size.
-_TRAINER_FILES = ("scheduler.pt", "scaler.pt", "training_args.bin", "rng_state*.pth")
-
-
-@dataclass
-class _Copy:
-    """One more set of the model's weights: the keys of a dictionary that have a prefix, or a list."""
-
-    holder: Any
-    prefix: str
-    keys: list[str]
-    # None if they are the model's own.
-    tensors: Tensors | None
-
-    def put_back(self, model: nn.Module) -> None:
-        tensors = model.state_dict() if self.tensors is None else self.tensors
-        if isinstance(self.holder, list):
-            self.holder[:] = [tensors[name] for name, _ in model.named_parameters() if name in tensors]
-            return
-        for key in self.keys:
-            del self.holder[self.prefix + key]
-        self.holder.update({self.prefix + key: tensor for key, tensor in tensors.items()})
-
-
-def _parts(value: Any, place: str = "", depth: int = 6) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list | argparse.Namespace) and depth:
-        yield place, value
-        if not isinstance(value, argparse.Namespace) and not is_optimizer_state(value):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from _parts(item, f"{place}/{key}".lstrip("/"), depth - 1)
-
-
-def _copies_in(part: Any, model: nn.Module) -> Iterator[_Copy]:
-    own, parameters = model.state_dict(), dict(model.named_parameters())
-    if isinstance(part, list):
-        for named in (parameters, {name: p for name, p in parameters.items() if p.requires_grad}):
-            if part and [getattr(item, "shape", None) for item in part] == [p.shape for p in named.values()]:
-                yield _Copy(part, "", [], dict(zip(named, part, strict=True)))
-                return
-    first = next(iter(parameters))
-    for key in part if isinstance(part, dict) else ():
-        if f".{key}".endswith(f".{first}"):
-            prefix = key.removesuffix(first)
-            tensors = {name: t for name in own if isinstance(t := part.get(prefix + name), torch.Tensor)}
-            if all(name in tensors and tensors[name].shape == p.shape for name, p in parameters.items()):
-                yield _Copy(part, prefix, list(tensors), None if same_weights(own, tensors) else tensors)
+from growkit.trace.example import Examples
+from growkit.trace.restore import restoring
+from growkit.verify.precision import TOLERANCES, promote
+from growkit.verify.reference import Reference, widen_example
 
 
 class TrainingState:
-    """Make one before the model grows. Let it `check` the changes, and `follow` once they are made."""
+    """Make one before the model changes. Let it `prepare` for a growth, and `follow` that once it is made."""
 
     def __init__(self, file: Path, model: nn.Module) -> None:
-        with refusing(CheckpointError, f"can't read {file} without running code"):
-            self.content = unpickle(file)
-        self.file, self.model, parts = file, model, list(_parts(self.content))
-        self.settings = [part for _, part in parts if not is_optimizer_state(part)]
-        self.copies = [copy for _, part in parts for copy in _copies_in(part, model)]
-        self.optimizers, self.stored, self.notes = list[StoredOptimizer](), [], []
-        for place, part in parts:
-            if not is_optimizer_state(part):
-                continue
-            with refusing(CheckpointError, f"the optimizer's state in {file} is damaged"):
-                candidates = candidates_for(part, model)
-            if candidates:
-                self.optimizers.append(StoredOptimizer(part, model, candidates))
-                self.stored.append(part)
-            else:
-                self.notes.append(f"{place} is not an optimizer of this model, and stays as it is")
-        if self.notes and not self.optimizers:
-            raise CheckpointError(
-                f"the optimizer's state in {file} does not fit the model's parameters; name the whole model "
-                "with --model, or write the weights alone to a .safetensors file"
-            )
-
-    def check(self, changes: Sequence[Change]) -> None:
-        for optimizer in self.optimizers:
-            for change in changes:
-                optimizer.check(change)
-
-    def follow(self, changes: Sequence[Change]) -> None:
-        for copy in self.copies:
-            copy.tensors = copy.tensors and carry(self.model, copy.tensors, "weights")
-        for path, (old, new) in (item for change in changes for item in change.attributes.items()):
-            home, _, rest = path.partition(".")
-            if rest and not isinstance(getattr(self.model, home), nn.Module):
-                for settings in self.settings:
-                    _restate(
-                        vars(settings) if isinstance(settings, argparse.Namespace) else settings,
-                        rest,
-                        old,
-                        new,
-                    )
-
-    def _grown(self) -> Any:
-        for copy in self.copies:
-            copy.put_back(self.model)
-        for stored, optimizer in zip(self.stored, self.optimizers, strict=True):
-            stored.update(optimizer.state_dict(self.model))
-        return self.content
+        self.file, self.model, self.notes = file, model, list[str]()
+        self.content = _read(file)
+        self.parts = parts_of(self.content)
+        finder, weights = SetFinder(model), model.state_dict()
+        self.sets = [found for part in self.parts for found in finder.sets_in(part)]
+        self.own = [found for found in self.sets if _is_own(found, weights)]
+        self.optimizers: list[StoredOptimizer] = []
 
     def check_writable(self, target: Path) -> None:
-        own = [copy for copy in self.copies if copy.tensors is None]
-        if not own or any(copy.holder is self.content for copy in own):
+        is_bare = not distributed.is_index(self.file) and any(s.part.value is self.content for s in self.own)
+        if not self.own or is_bare:
             raise CheckpointError(
                 f"{self.file} is not a dictionary with the model's state_dict under a key, and growkit "
                 f"writes a model alone as safetensors only; end {target.name} in .safetensors"
             )
 
+    def prepare(self, changes: Sequence[Change]) -> None:
+        """Match everything with the model's tensors, and refuse what could not follow the changes."""
+        weights = SetFinder(self.model).weights
+        self._fills = [(found, found.fill(weights)) for found in self.sets if found not in self.own]
+        self._arguments = stored_settings.constructor_settings(self.parts, self.model)
+        others = self._other_models()
+        self._stored = []
+        groups = [
+            Part({"state": {}, "param_groups": each}) for each in libraries.finetuning_groups(self.content)
+        ]
+        for part in (part for part in (*self.parts, *groups) if is_optimizer_state(part.value)):
+            with refusing(CheckpointError, f"the optimizer's state in {self.file} is damaged"):
+                candidates = match(part.value, part.place, self.model, list(others.values()))
+                self.optimizers += [StoredOptimizer(part.value, self.model, candidates)] if candidates else []
+            if candidates:
+                self._stored.append(part.value)
+            elif not others:
+                raise CheckpointError(
+                    f"the state of {part.place or 'the optimizer'} does not fit the model's parameters; name "
+                    "the whole model with --model, or write the weights alone to a .safetensors file"
+                )
+            else:
+                self.notes.append(f"{part.place} is another model's optimizer, and stays as it is")
+        for optimizer in self.optimizers:
+            for change in changes:
+                optimizer.check(change)
+        self._check_leftovers(changes, weights, set(others))
+        count = len(self.optimizers) - len(groups)
+        self.notes.insert(
+            0, f"{count} optimizer(s) and {len(self._fills)} other set(s) of the weights grew too"
+        )
+
+    def _leftovers(self) -> Iterator[tuple[Part, Any, torch.Tensor]]:
+        """The tensors that are in no set of the weights, and in no optimizer."""
+        taken = {(id(found.part.value), key) for found in self.sets for key in found.keys.values()}
+        for part in self.parts:
+            for key, value in part.items():
+                if torch.is_tensor(value) and (id(part.value), key) not in taken:
+                    yield part, key, value
+
+    def _other_models(self) -> dict[str, dict[str, torch.Size]]:
+        """The parameters' shapes of each other model in the file, such as a discriminator, by its place."""
+        found: dict[str, dict[str, torch.Size]] = {}
+        for part, key, tensor in self._leftovers():
+            if isinstance(key, str) and tensor.is_floating_point() and "running_" not in key:
+                found.setdefault(part.place, {})[key] = tensor.shape
+        return {
+            place: shapes for place, shapes in found.items() if any(key.endswith("weight") for key in shapes)
+        }
+
+    def _check_leftovers(
+        self, changes: Sequence[Change], weights: dict[str, torch.Tensor], others: set[str]
+    ) -> None:
+        """Refuse a tensor that may stand for weights that change, since it would stay as they were."""
+        changed: dict[torch.Size, list[torch.Tensor]] = {}
+        for name in _changed(changes, list(weights)):
+            changed.setdefault(weights[name].shape, []).append(weights[name])
+        total = sum(parameter.numel() for parameter in self.model.parameters())
+        for part, key, tensor in self._leftovers():
+            alike = changed.get(tensor.shape, []) if tensor.ndim > 1 else []
+            is_suspect = any(part.place not in others or is_near([(tensor, own)]) for own in alike)
+            if is_suspect or tensor.shape == (total,):
+                raise CheckpointError(
+                    f"{part.place_of(key)} has the size of weights that change, and growkit can't tell which "
+                    "it stands for; take it out of the checkpoint, or write the weights alone to a "
+                    ".safetensors file"
+                )
+
+    def follow(self, growth: Growth) -> list[str]:
+        """Bring the contents up to the grown model, and return notes for the report."""
+        changes, weights = growth.changes, self.model.state_dict()
+        grown = [(found, carry(self.model, found.tensors, fill)) for found, fill in self._fills]
+        for found, tensors in (*grown, *((found, weights) for found in self.own)):
+            found.put_back(tensors, self.model, changes)
+        for stored, optimizer in zip(self._stored, self.optimizers, strict=True):
+            state = optimizer.state_dict(self.model, changes)
+            stored["state"], stored["param_groups"][:] = state["state"], state["param_groups"]
+        stored_settings.restate_configs(self.parts, self.model, changes)
+        for part in self._arguments:
+            if not stored_settings.restate_arguments(part, self.model):
+                self.notes.append(
+                    f"no values of {part.place} build the grown model, so get it from growkit.load"
+                )
+        libraries.forget_best_models(self.content)
+        self._check_rebuilt(growth)
+        return self.notes
+
+    def _check_rebuilt(self, growth: Growth) -> None:
+        """Refuse a checkpoint that Lightning would open without an error, as another function."""
+        stored, config = libraries.hyperparameters(self.content), library_config("", self.model)
+        if stored is None or not libraries.is_lightning_class(type(self.model)):
+            return
+        with Attempt("opening the checkpoint as Lightning does") as attempt, restoring(self.model):
+            rebuilt: Any = config.build(self.model.hparams | stored) if config else type(self.model)()  # type: ignore[operator]
+            rebuilt.load_state_dict(self.model.state_dict(), strict=rebuilt.strict_loading)
+        if not attempt.error and not _compute_the_same(self.model, rebuilt, growth):
+            raise CheckpointError(
+                "load_from_checkpoint would build another function from this checkpoint, since no "
+                "hyperparameter states a setting that changes, such as a norm's eps; make that one, or "
+                "leave the layer out with --skip"
+            )
+
     def write(self, target: Path, overwrite: bool) -> None:
-        """The same checkpoint with grown contents, and the metadata by which `load` builds the model."""
+        """Write the same kind of checkpoint, grown, with the record by which `load` builds the model."""
         with atomic(target, overwrite=overwrite) as staged:
             saving.write_checkpoint(self.model, weights := staged.with_name("model.safetensors"))
-            torch.save({**self._grown(), RECORD_KEY: read_weights(weights).metadata}, staged)
-            if all(
-                copy.tensors for _, part in _parts(unpickle(staged)) for copy in _copies_in(part, self.model)
-            ):
+            record = read_weights(weights).metadata
+            weights.unlink()
+            self.content.pop(RECORD_KEY, None)
+            if distributed.is_index(self.file):
+                distributed.write(self.content, record, staged, self.file.parent)
+                self._copy_resume_files(staged)
+                if has_config(self.model):
+                    libraries.write_config(self.model, staged)
+            else:
+                save_pickle(self.content | {RECORD_KEY: record}, staged)
+            written = _read(staged / distributed.METADATA if staged.is_dir() else staged)
+            finder, own = SetFinder(self.model), self.model.state_dict()
+            if not any(_is_own(found, own) for part in parts_of(written) for found in finder.sets_in(part)):
                 raise CheckpointError(
-                    "the file does not read back as it was written; the disk may be failing"
+                    "the checkpoint does not read back as it was written; the disk may be failing"
                 )
 
     def write_for_trainer(self, folder: Path) -> None:
-        source = self.file.parent
-        torch.save(self._grown(), folder / _TRAINER_OPTIMIZER)
-        for file in (file for pattern in _TRAINER_FILES for file in source.glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
-        # The best checkpoint so far has the old size, and the Trainer would load it in the end.
-        state = read_json(source / _TRAINER_STATE)
-        state |= {key: None for key in state if key.startswith("best_")}
-        (folder / _TRAINER_STATE).write_text(json.dumps(state, indent=2))
+        """Add to a model's folder what transformers' Trainer resumes from."""
+        save_pickle(self.content, folder / self.file.name)
+        if (self.file.parent / libraries.FSDP_WEIGHTS).is_file():
+            save_pickle(self.model.state_dict(), folder / libraries.FSDP_WEIGHTS)
+        self._copy_resume_files(folder)
+
+    def _copy_resume_files(self, folder: Path) -> None:
+        state = self.file.parent / libraries.TRAINER_STATE
+        libraries.copy_resume_files(self.file.parent, folder, read_json(state) if state.is_file() else None)
 
 
-def trainer_optimizer(folder: Path) -> Path | None:
-    """The file with the optimizer's state, if this is a checkpoint of transformers' Trainer."""
-    is_checkpoint = all((folder / name).is_file() for name in (_TRAINER_OPTIMIZER, _TRAINER_STATE))
-    return folder / _TRAINER_OPTIMIZER if is_checkpoint else None
+def _read(file: Path) -> Any:
+    with refusing(CheckpointError, f"can't read {file} without running code"):
+        return distributed.read(file.parent, RECORD_KEY) if distributed.is_index(file) else unpickle(file)
 
 
-def _restate(settings: Any, path: str, old: Any, new: Any) -> None:
-    """The user's code may build the model from such an entry, as Lightning does from `hyper_parameters`."""
-    key = path.partition(".")[0]
-    if isinstance(settings, dict) and key in settings:
-        holder = nn.Module()
-        vars(holder)[key] = settings[key]
-        with suppress(LookupError, ValueError):
-            if type(found := attributes.read(holder, path)) is type(old) and found == old:
-                attributes.write(holder, path, new)
-                settings[key] = vars(holder)[key]
+def _compute_the_same(model: nn.Module, other: nn.Module, growth: Growth) -> bool:
+    examples = growth.examples
+    for change in growth.changes:
+        examples = Examples(widen_example(example, change) for example in examples)
+    with restoring(model):
+        promote(other, examples := promote(model, examples))
+        return Reference(model, examples).difference(other, []) <= TOLERANCES[torch.float32]
+
+
+def _is_own(found: WeightSet, weights: dict[str, Any]) -> bool:
+    """Whether this is the model's state_dict itself."""
+    tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
+    return isinstance(found.part.value, dict) and same_weights(tensors, found.tensors)
+
+
+def _changed(changes: Sequence[Change], names: list[str]) -> set[str]:
+    """Those of the names, from before the changes, whose tensors are resized, moved or copied."""
+    paths = set()
+    for number, change in enumerate(changes):
+        touched = (*map(change.origin, change.tensors), *change.moved, *filter(None, change.added.values()))
+        paths |= {f"{origin_by(changes[:number], path)}." for path in touched}
+    starts = tuple(paths)
+    return {name for name in names if f"{name}.".startswith(starts)}

@@ -11,6 +11,7 @@ from torch import nn
 
 from growkit.apply.averages import grow_average
 from growkit.apply.optimizer_state import Carrier, Role, State, has_tensors, inherited, role_of
+from growkit.apply.parameter_order import with_new
 from growkit.errors import RequestError
 from growkit.integrations import optimizers
 from growkit.plan.resizing import Resizing
@@ -177,7 +178,7 @@ def carry_optimizer(
     homes = [(o, g, p, names[p]) for o in everyone for g in o.param_groups for p in g["params"] if p in names]
     adopted = [_adopt(homes, name, new[name], model) for name in new if name not in old]
     for group in {id(home[1]): home[1] for home in adopted if home}.values():
-        _put_in_order(group, new, old)
+        _put_in_order(group, new, old, source_of)
     for table in tables:
         table.write()
     admit(given, {new[name]: new[source_of(name)] for name in new if name not in old})
@@ -185,18 +186,18 @@ def carry_optimizer(
         optimizers.refresh(optimizer)
 
 
-def _put_in_order(group: Group, new: Parameters, old: Parameters) -> None:
-    """A state_dict goes by position, so a group gets the order of a new one for the grown model."""
+def _put_in_order(group: Group, new: Parameters, old: Parameters, source_of: Callable[[str], str]) -> None:
+    """Move the group's new parameters from its end to their places."""
     names = {parameter: name for name, parameter in new.items()}
-    ranks = {parameter: rank for rank, parameter in enumerate(names)}
-    places = [index for index, parameter in enumerate(group["params"]) if parameter in names]
-    own = [group["params"][index] for index in places]
-    earlier = [ranks[parameter] for parameter in own if names[parameter] in old]
-    ordered = sorted(own, key=ranks.__getitem__) if earlier == sorted(earlier) else own
-    for index, parameter in zip(places, ordered, strict=True):
-        group["params"][index] = parameter
-        if "param_names" in group:
-            group["param_names"][index] = names[parameter]
+    members = [names.get(parameter, parameter) for parameter in group["params"]]
+    added = [name for name in members if isinstance(name, str) and name not in old]
+    ordered = with_new(members[: -len(added)], added, list(new), source_of)
+    if "param_names" in group:
+        others = iter(
+            [n for n, p in zip(group["param_names"], group["params"], strict=True) if p not in names]
+        )
+        group["param_names"][:] = [name if isinstance(name, str) else next(others) for name in ordered]
+    group["params"][:] = [new[name] if isinstance(name, str) else name for name in ordered]
 
 
 def _adopt(

@@ -51,12 +51,12 @@ def library_config(path: str, module: nn.Module) -> Config | None:
     if "config" in state and has_config(module):
         return Config(path, "config", kind)
     if "_internal_dict" in state and is_from(module, "diffusers"):
-        return Config(path, "_internal_dict", partial(_from_arguments, kind))
+        return Config(path, "_internal_dict", partial(from_arguments, kind))
     if state.get("_hub_mixin_config"):
-        return Config(path, "_hub_mixin_config", partial(_from_arguments, kind))
+        return Config(path, "_hub_mixin_config", partial(from_arguments, kind))
     if state.get("_hparams"):
         return Config(
-            path, "_hparams", partial(_from_arguments, kind), False, "hparams", "load_from_checkpoint"
+            path, "_hparams", partial(from_arguments, kind), False, "hparams", "load_from_checkpoint"
         )
     return None
 
@@ -77,7 +77,7 @@ def _parameters(kind: type) -> dict[str, inspect.Parameter]:
     return dict(list(inspect.signature(kind.__init__).parameters.items())[1:])  # type: ignore[misc]
 
 
-def _from_arguments(kind: type, settings: Any) -> nn.Module:
+def from_arguments(kind: type, settings: Any) -> nn.Module:
     """Call the constructor with those of the settings that it takes."""
     if not isinstance(settings, Mapping):
         return kind(settings)

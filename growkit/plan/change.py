@@ -58,6 +58,13 @@ def renamed_by(changes: Sequence[Change], name: str) -> str:
     return name
 
 
+def origin_by(changes: Sequence[Change], name: str) -> str:
+    """The name before all of the changes of what is now called `name`, or of what that is a copy of."""
+    for change in reversed(changes):
+        name = change.origin(name)
+    return name
+
+
 def _translated(name: str, paths: Mapping[str, str | None]) -> str | None:
     """Replace the longest beginning of a dotted name that is a key of `paths`. None if there is none."""
     path = name

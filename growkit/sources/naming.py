@@ -17,8 +17,10 @@ from torch import nn
 
 from growkit.errors import CheckpointError, RequestError, refusing, some
 from growkit.integrations import index, timm
+from growkit.integrations.configs import from_arguments
 from growkit.integrations.keys import standard_keys
 from growkit.integrations.libraries import optional
+from growkit.integrations.training_checkpoints import is_lightning_class
 from growkit.pipeline.history import Architecture
 from growkit.sources.weights import spellings
 from growkit.store.metadata import Tensors
@@ -36,8 +38,11 @@ def is_factory(name: str) -> bool:
     return ":" in name and name.partition(":")[0].strip().lower() not in _LIBRARIES
 
 
-def from_factory(spec: str) -> nn.Module:
-    """Call `module:factory` or `path/to/file.py:factory`. Only a user names one, never a file."""
+def from_factory(spec: str, hyperparameters: dict[str, Any] | None = None) -> nn.Module:
+    """Call `module:factory` or `path/to/file.py:factory`. Only a user names one, never a file.
+
+    A LightningModule's class is called with the checkpoint's `hyperparameters`, as Lightning calls it.
+    """
     home, _, attribute = spec.rpartition(":")
     is_file = home.endswith(".py")
     sys.path.insert(0, entry := os.path.abspath(Path(home).parent if is_file else Path()))
@@ -46,6 +51,8 @@ def from_factory(spec: str) -> nn.Module:
             factory = attrgetter(attribute)(
                 _import_file(Path(home)) if is_file else importlib.import_module(home)
             )
+            if hyperparameters and is_lightning_class(factory):
+                factory = from_arguments(factory, hyperparameters)
             model = factory if isinstance(factory, nn.Module) else factory()
     finally:
         with suppress(ValueError):

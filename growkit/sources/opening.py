@@ -15,13 +15,14 @@ from growkit.integrations import diffusers, hub, timm
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import Architecture, History, history_of
 from growkit.pipeline.recognition import suggest_architecture
-from growkit.sources import keys, naming, sharded
+from growkit.sources import distributed, keys, naming, sharded
 from growkit.sources.architectures import build
 from growkit.sources.correction import replanned
 from growkit.sources.edits import Edits, apply_early, apply_late, module_at
 from growkit.sources.examples import example_for
 from growkit.sources.pretrained import read_pretrained
 from growkit.sources.replay import assign, best_spelling, fitted, refusing_misfits, replay
+from growkit.sources.stored_settings import before_growth
 from growkit.sources.weights import check_growable, check_numbers, read_json, read_weights, without_wrappers
 from growkit.store import metadata, run_note
 from growkit.store.files import PICKLE_SUFFIXES, PathLike, find
@@ -71,6 +72,8 @@ def locate(source: PathLike) -> Path:
             path = hub.download(source)
         if not path.is_dir():
             return path
+        if distributed.is_checkpoint(path):
+            return path / distributed.METADATA
         diffusers.check_not_pipeline(path)
         usual = [file for name in _USUAL_NAMES if (file := find(path, name))]
         found = usual[:1] or [
@@ -133,7 +136,7 @@ def open_source(
         model = fallback
     record = record or metadata.Record(History())
     if isinstance(model, str) and naming.is_factory(model):
-        model = naming.from_factory(model)
+        model = naming.from_factory(model, before_growth(weights.hyperparameters, record.history.plans))
     architecture = _architecture(model, record, settings, tensors, path)
     if architecture is None:
         assert isinstance(model, nn.Module)

@@ -4,7 +4,7 @@ import argparse
 import datetime
 import pathlib
 import warnings
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import torch
@@ -46,7 +46,19 @@ class _Unopened:
 _STAND_INS = [type(name, (_Unopened,), {"maker": staticmethod(maker)}) for name, maker in _PASSED_ON.items()]
 
 
-def unpickle(path: pathlib.Path) -> Any:
+def unpickle(path: pathlib.Path | BinaryIO) -> Any:
     allowed: list[Any] = [argparse.Namespace, *((kind, kind.__name__) for kind in _STAND_INS)]
     with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
         return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def save_pickle(content: Any, path: pathlib.Path) -> None:
+    """`torch.save`, except that a full disk raises its OSError.
+
+    torch would hide that behind an error of its own.
+    """
+    with path.open("wb") as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from growkit.errors import CheckpointError, first_line, some
+from growkit.errors import CheckpointError, first_line, refusing, some
+from growkit.integrations.training_checkpoints import hyperparameters
 from growkit.integrations.transformers import special_float
 from growkit.limits import MAX_METADATA_BYTES
+from growkit.sources import distributed
 from growkit.sources.pickles import unpickle
 from growkit.store.files import is_safetensors
 from growkit.store.metadata import Tensors
+from growkit.trace.lazy import values_of
 
 # Where a training checkpoint has what a safetensors file has as metadata.
 RECORD_KEY = "growkit"
@@ -31,13 +34,18 @@ class Weights:
     metadata: dict[str, str] = field(default_factory=dict)
     # Says what else a training checkpoint has.
     left_out: str = ""
+    # What Lightning would build the model from.
+    hyperparameters: dict[str, Any] | None = None
 
 
 def read_weights(path: Path, as_safetensors: bool = False) -> Weights:
-    """A safetensors file, a torch.save file, or the index of shards of either."""
+    """A safetensors file, a torch.save file, the index of shards of either, or a distributed checkpoint."""
     try:
         if path.exists() and not path.is_file():
             raise CheckpointError(f"can't read {path}: it is not an ordinary file")
+        if distributed.is_index(path):
+            with refusing(CheckpointError, f"{path.parent} is damaged or incomplete"):
+                return _read_pickle(path)
         if path.suffix.lower() == ".json":
             return _read_shards(path)
         return _read_safetensors(path) if as_safetensors or is_safetensors(path) else _read_pickle(path)
@@ -88,7 +96,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _read_pickle(path: Path) -> Weights:
-    content = unpickle(path)
+    content = distributed.read(path.parent, RECORD_KEY) if distributed.is_index(path) else unpickle(path)
     found = dict(_state_dicts(content, ""))
     usual = [key for key in found if key.rpartition("/")[2] in _USUAL_KEYS]
     usual = [key for key in usual if "/" not in key] or usual
@@ -101,9 +109,10 @@ def _read_pickle(path: Path) -> Weights:
     key = (usual or list(found))[0]
     others = [str(name) for name in content if key and name not in (key.partition("/")[0], RECORD_KEY)]
     left_out = f"only {key!r} is read from {path.name}, not {some(others)}" if others else ""
-    record = content.get(RECORD_KEY) if key else None
+    record = content.get(RECORD_KEY)
     stored = {str(name): str(text) for name, text in record.items()} if isinstance(record, dict) else {}
-    return Weights(found[key], stored, left_out)
+    tensors = {name: values_of(tensor) for name, tensor in found[key].items()}
+    return Weights(tensors, stored, left_out, hyperparameters(content))
 
 
 def _state_dicts(content: Any, place: str, depth: int = 4) -> Iterator[tuple[str, Tensors]]:
