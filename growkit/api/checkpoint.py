@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ from growkit.sources.opening import Source, open_source
 from growkit.sources.stock import has_stock_folder, stock_loader
 from growkit.sources.weights import shards_of
 from growkit.steps import Step
-from growkit.store.files import claimed, is_pickle, is_safetensors
+from growkit.store.files import atomic, claimed, is_pickle, is_safetensors
 from growkit.store.readers import kind_in
 from growkit.trace.example import Examples
 from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
@@ -68,6 +68,7 @@ def expand_source(
     if source.extras:
         source.notes.append("the masks and training state beside the model are not carried over")
     core = core_of(source.model)
+    steps = [step.for_source(source.path.parent if source.has_folder else None) for step in steps]
     is_distributed = distributed.is_index(source.path)
     output = output or _beside(name, is_folder=is_distributed or has_config(core) or diffusers.is_model(core))
     training = _training_state(source, output, trainer_file)
@@ -90,12 +91,15 @@ def expand_source(
                 widths = width, _output_width(core)
                 growth.report.notes += copy_companions([source.path, *shards], folder, widths)
                 growth.report.notes += _name_classes(folder, len(names), class_names(core) if names else [])
+            growth.report.notes += [note for step in growth.steps for note in step.write_files(folder)]
 
         is_native = False
         if training and training.file == source.path and not dry_run:
-            training.write(output, force)
+            with _files_beside(output, growth):
+                training.write(output, force)
         elif not dry_run:
-            is_native = _write(core, growth, source.path, output, complete, force)
+            with _files_beside(output, growth) if is_safetensors(output) else nullcontext():
+                is_native = _write(core, growth, source.path, output, complete, force)
     if source.has_folder and is_safetensors(output) and has_config(core):
         growth.report.notes.append("one file has no room for a tokenizer or the folder's other files")
     own_class = ", model=<your model at its original size>" if model and is_factory(model) else ""
@@ -119,6 +123,17 @@ def _training_state(source: Source, output: Path, trainer_file: Path | None) -> 
             source.notes.append(f"{source.left_out}; an output that {kind} keeps them")
         return None
     return training
+
+
+@contextmanager
+def _files_beside(output: Path, growth: Growth) -> Iterator[None]:
+    """Write the steps' own files beside an output that has no room for them, if that gets written too."""
+    with ExitStack() as stack:
+        for step in (step for step in growth.steps if step.files):
+            saving.check_target(folder := output.with_name(f"{output.stem}-{step.files}"))
+            (staged := stack.enter_context(atomic(folder))).mkdir()
+            growth.report.notes += [*step.write_files(staged), f"the {step.files} is in {folder}"]
+        yield
 
 
 def _name_classes(folder: Path, count: int, names: list[str]) -> list[str]:

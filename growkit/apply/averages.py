@@ -20,8 +20,9 @@ def grow_average(
     growth, average = step.tensors[name], averages[name]
     grown = grow_tensor(name, averages, growth, step).to(average.dtype)
     for axis in growth.axes:
-        for run, _, start in axis.placed():
-            if run.fill not in _FROM_OLD_VALUES:
-                place = axis.axis, start + run.kept, run.added
-                grown.narrow(*place).copy_(weights.detach().narrow(*place))
+        added = [
+            (at + run.kept, run.added) for run, _, at in axis.placed() if run.fill not in _FROM_OLD_VALUES
+        ]
+        for place in (*added, (axis.reused.start, len(axis.reused))):
+            grown.narrow(axis.axis, *place).copy_(weights.detach().narrow(axis.axis, *place))
     return grown

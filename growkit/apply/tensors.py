@@ -42,6 +42,7 @@ def carry_tensor(
     for axis in growth.axes:
         for run, _, start in axis.placed():
             new.narrow(axis.axis, start + run.kept, run.added).fill_(fill)
+        new.narrow(axis.axis, axis.reused.start, len(axis.reused)).fill_(fill)
     return new
 
 

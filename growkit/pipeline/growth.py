@@ -129,8 +129,15 @@ def prepare(
             changes.append(change := proof.plan.change)
             current = Examples(widen_example(example, change) for example in current)
             earlier = [widen_example(example, change) for example in earlier]
-    if not proofs:
-        raise NothingToGrowError("the model has all that was asked for already")
+    if all(change == Change() for change in changes):
+        notes = [note for proof in proofs for note in proof.report.notes]
+        raise NothingToGrowError("; ".join(["the model has all that was asked for already", *notes[:1]]))
+    # The result is confirmed against the first step's reference, so the later steps have their say in it.
+    for proof in proofs[1:]:
+        with restoring(core):
+            if saves_memory:
+                _save_memory(core)
+            proofs[0].reference = proof.plan.comparable(proofs[0].reference, core)
     for number, proof in enumerate(proofs, 1):
         layers = [renamed_by(changes[number:], layer) for layer in proof.report.layers]
         proof.report.description = proof.plan.describe(layers)

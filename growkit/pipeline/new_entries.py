@@ -29,6 +29,7 @@ def slabs_of(change: Change, model: nn.Module, earlier: Slabs) -> Slabs:
                 for run, _, start in axis.placed()
                 if run.added
             ]
+            slabs[name] += [[a.axis, a.reused.start, a.reused.stop] for a in growth.axes if a.reused]
     slabs |= {name: [] for name in change.added_parameters(model)}
     return {name: slabs[name] for name, _ in model.named_parameters() if name in slabs}
 

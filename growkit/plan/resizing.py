@@ -40,6 +40,8 @@ class Run(NamedTuple):
 class AxisGrowth:
     axis: int
     runs: tuple[Run, ...]
+    # Positions that keep their place and count as new, such as the padding rows that new tokens take.
+    reused: range = range(0)
 
     @property
     def old_size(self) -> int:

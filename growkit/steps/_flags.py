@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from torch import nn
@@ -65,6 +66,9 @@ class _SharingPatterns(Step):
     @property
     def needs_gradients(self) -> bool:
         return self.step.needs_gradients
+
+    def for_source(self, folder: Path | None) -> Step:
+        return _SharingPatterns(step=self.step.for_source(folder))
 
     def parts(self, model: nn.Module, earlier: Sequence[Change]) -> Iterator[Step]:
         fields = {name: value for name, value in self.step if name in ("only", "skip")}

@@ -12,6 +12,7 @@ from growkit.apply.modules import resize
 from growkit.plan.change import Change
 from growkit.trace import attributes
 from growkit.trace.example import Example
+from growkit.verify.reference import Reference
 
 PLANS: dict[str, type["Plan"]] = {}
 
@@ -49,6 +50,10 @@ class Plan(BaseModel):
         It may replace modules and assign `__class__`, but never writes into a parameter that is there.
         """
         resize(model, self.change, tensors)
+
+    def comparable(self, reference: Reference, model: nn.Module) -> Reference:
+        """Return the part of the original `model`'s behaviour that the plan promises to keep."""
+        return reference
 
     def describe(self, layers: Sequence[str]) -> str:
         """Return the report's line. `layers` are `change.layers`, under their final names."""

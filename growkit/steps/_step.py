@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -40,6 +41,8 @@ class Step(BaseModel):
     amounts: ClassVar[tuple[str, ...]] = ()
     # Of the steps of one command, those with lower numbers come first.
     order: ClassVar[int] = 50
+    # What `write_files` writes. If the result is one file, that goes into a folder of this name beside it.
+    files: ClassVar[str] = ""
 
     def __init_subclass__(cls, **settings: Any) -> None:
         super().__init_subclass__(**settings)
@@ -62,6 +65,10 @@ class Step(BaseModel):
         """Whether `prove` runs a backward pass, which lazy tensors don't allow."""
         return False
 
+    def for_source(self, folder: Path | None) -> Step:
+        """Return the step for a model that was opened from disk. `folder` is its own, if it has one."""
+        return self
+
     def parts(self, model: nn.Module, earlier: Sequence[Change]) -> Iterator[Step]:
         """Yield the simpler steps that this one is made of.
 
@@ -75,3 +82,7 @@ class Step(BaseModel):
 
     def finish(self) -> None:
         """Change what lies outside the model, such as a tokenizer, once the whole growth has succeeded."""
+
+    def write_files(self, folder: Path) -> list[str]:
+        """Write what `finish` changed into the result's folder, over the source's files. Return notes."""
+        return []
