@@ -7,7 +7,7 @@ LayerNorm they carry the mean; before an RMSNorm, zero. Everything that no such 
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,11 +17,12 @@ from growkit.couple.holds import Cause, Hold, place
 from growkit.couple.layout import Dim, dims
 from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Role, Value
 from growkit.plan.demands import Demands, carriers
-from growkit.plan.rescale import Rescaling
+from growkit.plan.rescale import Gain, Rescaling
 from growkit.plan.resizing import DRAWN, Fill
 from growkit.plan.standardised import copied_span, standardised_weight
 from growkit.plan.stream_scale import writer_scales
 from growkit.plan.widening import Widening
+from growkit.trace.sizes import origin_of, plain
 
 _PARAMETER_FILLS = {
     Role.DENSE: Fill.RANDOM,
@@ -53,15 +54,18 @@ class Fills:
     ) -> None:
         self.coupling, self.growth, self.request, self.may_copy = coupling, growth, request, may_copy
         self.demands = Demands()
-        self.rescaling = Rescaling(self.demands, {*request.protect, *coupling.fixed_eps})
+        self.rescaling = Rescaling(self.demands, request.protect)
+        # The new eps values, by path.
+        self.eps: dict[str, float] = {}
+        self._fixed_eps = {*request.protect, *coupling.fixed_eps}
         # The dimensions that have no exact fill.
         self.refused: dict[Dim, Hold] = {}
         # For a dimension whose new channels are copies of just its last few, how many those are.
         self.spans: dict[Dim, int] = {}
         self.corrections: dict[Leaf, int] = {}
-        # The factors of the weights that write a stream whose norms keep their eps.
-        self.scales: dict[Leaf, float] = {}
-        self._copied: set[Dim] = set()
+        # For each stream whose norms keep their eps, the factors of the weights that write it.
+        self._scales: dict[Dim, dict[Leaf, Gain]] = {}
+        self._copied: dict[Dim, bool] = {}
         self._is_zero: dict[tuple[Port, Dim], bool] = {}
         if request.is_exact:
             with _deep_recursion(len(coupling.all_values)):
@@ -170,37 +174,63 @@ class Fills:
         return True
 
     def _keep_statistics(self, dim: Dim, mixes: list[Mix]) -> None:
-        failing: list[Mix] = []
+        """Fill the new channels so that every norm and mean across them gives what it gave."""
+        demands, failures = self.demands, []
 
-        def neutral() -> bool:
-            failing.extend(next(([mix] for mix in mixes if not self._neutral(mix, dim)), []))
-            return not failing
+        def neutral(may_scale: bool) -> bool:
+            known = len(self.rescaling.needs)
+            for mix in mixes:
+                if not self._neutral(mix, dim):
+                    failures.append((mix, _why_not_neutral(demands.obstacle)))
+                    return False
+            needs = dict(list(self.rescaling.needs.items())[known:])
+            return self._meet_eps(dim, mixes, needs, may_scale)
 
         def copied() -> bool:
-            return all(self._is_whole_multiple(mix) and self.demands.copy(mix.ports[0], dim) for mix in mixes)
+            return all(demands.copy(mix.ports[0], dim) for mix in mixes) and demands.record(
+                self._copied, dim, True
+            )
 
-        prefers_copies = self.request.init == "split"
-        if self.may_copy and prefers_copies and self.demands.attempt(copied):
-            self._copied.add(dim)
-        elif not self.demands.attempt(neutral):
-            obstacle, is_eps = self.demands.obstacle, self.rescaling.met_fixed_eps
-            if self.may_copy and self.demands.attempt(copied):
-                self._copied.add(dim)
-            elif is_eps:
-                if not self.demands.attempt(lambda: self._scale_stream(dim, mixes)):
-                    self._refuse(dim, failing[0], _FIXED_EPS)
-            elif obstacle and obstacle.node:
-                source = place(obstacle.node.meta.get("operation", "a tensor"), obstacle.node.meta["module"])
-                self._refuse(dim, failing[0], f"reads channels from {source}, exact only for whole multiples")
-            else:
-                self._refuse(dim, failing[0], "would change its scale, exact only for whole multiples")
+        ways: list[Callable[[], bool]] = [partial(neutral, may_scale=True)]
+        if self.may_copy and all(map(self._is_whole_multiple, mixes)):
+            ways[:0] = (
+                [copied] if self.request.init == "split" else [partial(neutral, may_scale=False), copied]
+            )
+        if not demands.first_that_works(ways):
+            self._refuse(dim, *(failures[0] if failures else (mixes[0], _FIXED_EPS)))
+
+    def _meet_eps(
+        self, dim: Dim, mixes: list[Mix], needs: Mapping[Value, tuple[Any, float]], may_scale: bool
+    ) -> bool:
+        """Change the eps values if a config states them, and else scale the stream so that they can stay.
+
+        If neither can be, an eps that only growkit's own files would store is changed as a last resort.
+        """
+        paths = [getattr(origin_of(eps), "path", None) for eps, _ in needs.values()]
+        may_change = None not in paths and self._fixed_eps.isdisjoint(paths)
+        if not (may_change and self.coupling.eps_fields.keys() >= set(paths)) and needs:
+            if not may_scale:
+                return False
+            factors = {value: factor for value, (_, factor) in needs.items()}
+            if (gains := writer_scales(mixes, factors, self.request.protect)) is not None:
+                return self.demands.record(self._scales, dim, gains)
+        return may_change and all(
+            self.demands.record(self.eps, path, plain(eps) * factor)
+            for path, (eps, factor) in zip(paths, needs.values(), strict=True)
+        )
+
+    def gain_of(self, leaf: Leaf) -> Gain:
+        """How the old values of a tensor change."""
+        gains = [table[leaf] for table in (self.rescaling.gains, *self._scales.values()) if leaf in table]
+        factor = math.prod(gain.factor for gain in gains)
+        return Gain() if math.isclose(factor, 1) else Gain(factor, gains[0].offset)
 
     def _neutral(self, mix: Mix, dim: Dim) -> bool:
         """Fill the new channels so that the statistic keeps its value, or changes by a known factor."""
         demands, rescaling, port = self.demands, self.rescaling, mix.ports[0]
         grown = Expressions(self.coupling).value(mix.layout, self.growth)
         share = (mix.layout.size - mix.correction) / (grown - mix.correction)
-        demands.obstacle, rescaling.met_fixed_eps = None, False
+        demands.obstacle = None
         if mix.kind is Mixing.MEAN:
             return demands.first_that_works(
                 [
@@ -215,23 +245,10 @@ class Fills:
         if mix.kind is Mixing.MOMENTS:
             return False
         filled = demands.mean(port, dim) if mix.kind is Mixing.LAYER_NORM else demands.zero(port, dim)
-        return filled and rescaling.scale_eps(mix.eps, share) and rescaling.absorb(mix.result, share**-0.5)
-
-    def _scale_stream(self, dim: Dim, norms: list[Mix]) -> bool:
-        value = Expressions(self.coupling).value
-        factor, *others = {math.sqrt(value(norm.layout, self.growth) / norm.layout.size) for norm in norms}
-        fill: dict[Mixing, Any] = {Mixing.LAYER_NORM: self.demands.mean, Mixing.RMS_NORM: self.demands.zero}
-        if others or not all(
-            norm.kind in fill
-            and fill[norm.kind](norm.ports[0], dim)
-            and self.rescaling.absorb(norm.result, factor)
-            for norm in norms
-        ):
-            return False
-        scales = writer_scales(norms, factor, self.request.protect)
-        return scales is not None and all(
-            not self.rescaling.gains.get(leaf, (1, 0))[1] and self.demands.record(self.scales, leaf, scale)
-            for leaf, scale in scales.items()
+        return (
+            filled
+            and rescaling.scale_eps(mix.result, mix.eps, share)
+            and rescaling.absorb(mix.result, share**-0.5)
         )
 
     def _is_whole_multiple(self, mix: Mix) -> bool:
@@ -312,6 +329,13 @@ class Fills:
         return any(
             self._add_offset(inner, dim) for factor in factors for inner in carriers(port, dim, factor)
         )
+
+
+def _why_not_neutral(obstacle: Value | None) -> str:
+    if obstacle and obstacle.node:
+        source = place(obstacle.node.meta.get("operation", "a tensor"), obstacle.node.meta["module"])
+        return f"reads channels from {source}, exact only for whole multiples"
+    return "would change its scale, exact only for whole multiples"
 
 
 def _is_parameter(port: Port) -> bool:

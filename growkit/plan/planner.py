@@ -53,6 +53,7 @@ class Planner:
         adds_outputs = request.outputs > 0 and not self.detector[0]
         self.coupling = couple(trace, open_inputs=request.inputs > 0, open_outputs=adds_outputs)
         self.settings = WidthSettings(model, trace, self.coupling, bound)
+        self.coupling.fixed_eps |= self.coupling.numbers.keys() if request.keeps_eps else set()
         # The model's own inputs and outputs grow by exactly what was asked.
         self.exact_amounts = (
             open_outputs(model, self.coupling, request.outputs, request.only) if adds_outputs else {}
@@ -176,6 +177,8 @@ class Planner:
             if absurd or self.sizes.repair(self.growth):
                 continue
             fills = Fills(self.coupling, self.growth, self.request, may_copy)
+            if self.settings.fix_shared_eps(fills.eps):
+                continue
             if not fills.refused:
                 return fills
             for dim, why in fills.refused.items():
@@ -192,7 +195,7 @@ class Planner:
         }
         plan = Resizing(
             tensors={name: growth for name, growth in growths.items() if growth},
-            attributes=self.settings.edits(self.groups, self.growth, fills.rescaling.eps),
+            attributes=self.settings.edits(self.groups, self.growth, fills.eps),
             seed=self.request.seed,
             inputs=_grown(self.coupling.inputs, self.growth),
             outputs=_grown(self.coupling.outputs, self.growth),

@@ -1,7 +1,7 @@
 """Undo the change of scale that a wider norm brings.
 
 Channels that add nothing to a sum of squares still count in its mean: over d + n channels it is
-r = d / (d + n) times what it was. The factor is followed forward, through eps (which is scaled along),
+r = d / (d + n) times what it was. The factor is followed forward, through eps (which has to scale along),
 through the root and the division, until a learned gain takes it up. The same walk serves a norm that is
 one call and one that is spelled out in arithmetic.
 """
@@ -9,28 +9,32 @@ one call and one that is spelled out in arithmetic.
 import heapq
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from growkit.couple.values import Centred, Factor, Leaf, Value
 from growkit.plan.demands import Demands, source_leaf
-from growkit.trace.sizes import Attribute, Traced, plain
+from growkit.trace.sizes import plain
+
+
+class Gain(NamedTuple):
+    """Old values become (value + offset) * factor - offset."""
+
+    factor: float = 1.0
+    offset: float = 0.0
 
 
 class Rescaling:
+    """Finds the gains that take up a change of scale, and the factor that each eps on the way needs."""
+
     def __init__(self, demands: Demands, protected: Collection[str]) -> None:
         self.demands = demands
         self.protected = protected
-        # Old values become (value + offset) * factor - offset.
-        self.gains: dict[Leaf, tuple[float, float]] = {}
-        self.eps: dict[str, float] = {}
-        self.met_fixed_eps = False
+        self.gains: dict[Leaf, Gain] = {}
+        # For each norm, or each sum of a variance and an eps: that eps, and the factor.
+        self.needs: dict[Value, tuple[Any, float]] = {}
 
-    def scale_eps(self, eps: Any, factor: float) -> bool:
-        origin = eps.origin if isinstance(eps, Traced) else None
-        if isinstance(origin, Attribute) and origin.path not in self.protected:
-            return self.demands.record(self.eps, origin.path, plain(eps) * factor)
-        self.met_fixed_eps = bool(plain(eps))
-        return not self.met_fixed_eps
+    def scale_eps(self, user: Value, eps: Any, factor: float) -> bool:
+        return not plain(eps) or self.demands.record(self.needs, user, (eps, factor))
 
     def absorb(self, start: Value, factor: float) -> bool:
         """`start` has become `factor` times what it was; make sure that no output notices."""
@@ -67,13 +71,13 @@ class Rescaling:
         if not all(math.isclose(scale, found[0]) for scale in found):
             return None
         scale = found[0] if found else 1.0
-        return scale if scale == 1 or all(self.scale_eps(constant, scale) for constant in constants) else None
+        return scale if scale == 1 or all(self.scale_eps(value, eps, scale) for eps in constants) else None
 
     def _take_up(self, term: Sequence[Factor], scale: float) -> bool:
         for factor in term:
-            leaf, offset = _as_gain(factor) if isinstance(factor, Value) and factor.static else (None, 0.0)
+            leaf, offset = as_gain(factor) if isinstance(factor, Value) and factor.static else (None, 0.0)
             if leaf and leaf.trainable and leaf.name not in self.protected and len(leaf.written_axes) < 2:
-                return self.demands.record(self.gains, leaf, (1 / scale, offset))
+                return self.demands.record(self.gains, leaf, Gain(1 / scale, offset))
         # In `weight * x * rsqrt(...)` the gain comes before the root.
         products = [
             f.flow for f in term if isinstance(f, Value) and f.flow and len(f.users) == 1 and not f.is_output
@@ -85,7 +89,7 @@ class Rescaling:
         )
 
 
-def _as_gain(value: Value) -> tuple[Leaf | None, float]:
+def as_gain(value: Value) -> tuple[Leaf | None, float]:
     """The parameter γ and the number c, if `value` is γ + c."""
     while value.flow and not value.flow.gates and len(operands := value.flow.operands()) == 1:
         if numbers := [term[0] for term in value.flow.terms if isinstance(term[0], int | float)]:

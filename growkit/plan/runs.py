@@ -55,8 +55,7 @@ def tensor_growth(leaf: Leaf, growth: Mapping[Any, int], fills: Fills) -> Tensor
             demanded[axis] = [
                 found for dim in dims(layout) if (found := fills.demands.fills.get((leaf, axis, dim)))
             ]
-    factor, offset = fills.rescaling.gains.get(leaf, (1.0, 0.0))
-    factor *= fills.scales.get(leaf, 1.0)
+    factor, offset = fills.gain_of(leaf)
     if not axes and factor == 1:
         return None
     # Columns first, so that a new row decides all its entries; rows that a norm relies on come last.

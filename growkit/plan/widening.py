@@ -21,6 +21,8 @@ class Widening:
     native: bool = True
     # Tensors whose old values may not be rewritten.
     protect: tuple[str, ...] = ()
+    # Hold a group rather than change any norm's eps, even one that a config states.
+    keeps_eps: bool = False
     # A total of parameters becomes a ratio whose widths are rounded down.
     rounds_down: bool = False
 

@@ -1,5 +1,6 @@
 """The attributes and config fields that change with the widths."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 from growkit.couple.expressions import Expressions
 from growkit.couple.groups import ChannelGroup
 from growkit.couple.values import Coupling
-from growkit.errors import Attempt
+from growkit.errors import Attempt, some
 from growkit.integrations.configs import Config
 from growkit.integrations.timm_features import described_places
 from growkit.settings.descriptive import NewWidths, first_single
@@ -30,7 +31,9 @@ class WidthSettings:
         self.model, self.trace, self.coupling, self.bound = model, trace, coupling, bound
         for built in bound:
             tie_to_config(built, coupling)
+        # Of the latest edits.
         self._guessed: list[str] = []
+        self._new_eps: set[str] = set()
 
     def _read(self) -> set[str]:
         """The attributes that the size equations decide."""
@@ -39,6 +42,19 @@ class WidthSettings:
         return {
             part.path for part in Expressions(self.coupling).variables(*sides) if isinstance(part, Attribute)
         }
+
+    def fix_shared_eps(self, eps: Mapping[str, float]) -> bool:
+        """Keep a config's eps if the norms that share it would need different values. Say if any did."""
+        fields, old = self.coupling.eps_fields, self.coupling.numbers
+        new = {fields[path]: number for path, number in eps.items() if path in fields}
+        norms = [path for path, field in fields.items() if path != field and path in old]
+        disputed = {
+            fields[p]
+            for p in norms
+            if fields[p] in new and not math.isclose(eps.get(p, old[p]), new[fields[p]])
+        }
+        self.coupling.fixed_eps |= {path for path, field in fields.items() if field in disputed}
+        return bool(disputed)
 
     def edits(
         self, groups: Sequence[ChannelGroup], growth: Mapping[Any, int], eps: Mapping[str, float]
@@ -50,7 +66,7 @@ class WidthSettings:
             if value(size, {}) == old.get(path):
                 new[path] = value(size, growth)
         new |= {key.path: old[key.path] + n for key, n in growth.items() if isinstance(key, Attribute)}
-        fields = self.coupling.eps_fields
+        fields, self._new_eps = self.coupling.eps_fields, set(eps)
         new |= {fields[path]: number for path, number in eps.items() if path in fields}
         return {
             path: (old[path], number) for path, number in (new | dict(eps)).items() if number != old[path]
@@ -84,6 +100,8 @@ class WidthSettings:
                     notes.append(config.stale_note("the new widths"))
                 else:
                     edits, guessed = edits | stated, [path for path in guessed if path not in stated]
+        if loose := sorted(self._new_eps - self.coupling.eps_fields.keys()):
+            notes.append(f"no state_dict holds the new {some(loose, 2)}; use growkit.save and growkit.load")
         return edits, notes + guess_notes(guessed)
 
     def _stated_by(self, config: Config, edits: Edits, sizes: dict[str, int]) -> Edits | None:

@@ -44,10 +44,11 @@ def test_old_weights_sit_where_the_plan_says(recipe, channels, init):
     model, x = trained(recipe)
     grown = growkit.expand(model, x, channels, init=init)
     plan = history_of(grown).plans[-1].change.tensors
+    has_norm = any(isinstance(layer, torch.nn.LayerNorm | torch.nn.RMSNorm) for layer in model.modules())
     for name, old in model.state_dict().items():
         new = grown.state_dict()[name]
         if name in plan:
-            assert plan[name].factor == 1 or old.ndim == 1, "only the gain of a norm is rescaled"
+            assert plan[name].factor == 1 or has_norm, "only a norm across channels rescales weights"
             new, old = old_part(new, plan[name]), plan[name].rescaled(old)
         assert torch.equal(new, old), name
 

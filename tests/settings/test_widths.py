@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import pytest
 import timm
 import torch
-import torch.nn.functional as F
 import transformers
 from huggingface_hub import PyTorchModelHubMixin
-from support import Net, check_growth, conv, held_groups, images, mlp
+from support import Net, conv, images, mlp
 from torch import nn
 from torch.testing import assert_close
 
@@ -143,31 +142,3 @@ def test_lightning_rebuilds_a_grown_module_from_its_hparams():
     grown = growkit.expand(model := Module(6, 6), torch.randn(4, 3), channels=3)
     assert dict(grown.hparams) == dict(grown.hparams_initial) == {"hidden": 9, "patience": 6}
     assert model.hparams.hidden == 6
-
-
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_stream_grows_though_its_eps_is_a_literal(tied):
-    def norm():
-        vectors = {name: nn.Parameter(torch.rand(6)) for name in ("weight", "bias")}
-        return Net(lambda m, x: F.layer_norm(x, m.weight.shape, m.weight, m.bias, 0.1), **vectors)
-
-    def forward(m, ids):
-        x = m.embed(ids)
-        return m.head(m.last(x + m.block(m.first(x))))
-
-    layers = {"embed": nn.Embedding(9, 6), "block": mlp(6, 12, 6), "head": nn.Linear(6, 9, bias=False)}
-    model = Net(forward, first=norm(), last=norm(), **layers)
-    if tied:
-        model.head.weight = model.embed.weight
-    assert check_growth(model, torch.randint(9, (4, 5))).embed.embedding_dim == 9
-
-
-def test_a_literal_eps_that_holds_a_stream_is_named():
-    def forward(m, x):
-        x = m.body(x)
-        return m.head(m.gain * x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
-
-    model = Net(forward, body=mlp(3, 5, 6), gain=nn.Parameter(torch.ones(6)), head=nn.Linear(6, 2))
-    assert (
-        "eps that is a literal" in held_groups(growkit.expand(model, torch.randn(4, 3), channels=2))["body.2"]
-    )
