@@ -119,9 +119,10 @@ def _state_dicts(content: Any, place: str, depth: int = 4) -> Iterator[tuple[str
     if not isinstance(content, Mapping) or not all(isinstance(key, str) for key in content) or not depth:
         return
     tensors = {key: value.detach() for key, value in content.items() if isinstance(value, torch.Tensor)}
-    if any(t.ndim > 1 or key.endswith("weight") for key, t in tensors.items()) or any(
-        _QUANTISED.search(key) for key in content
-    ):
+    has_weights = any(t.ndim > 1 or key.endswith("weight") for key, t in tensors.items())
+    # A checkpoint may have a tensor of its own beside the model, such as a GAN's fixed noise.
+    is_outer = any(isinstance(content.get(key), Mapping) for key in _USUAL_KEYS)
+    if (has_weights and not is_outer) or any(_QUANTISED.search(key) for key in content):
         yield place, tensors
         return
     for key, value in content.items():
