@@ -11,10 +11,10 @@ from growkit.couple.rules.table import RULES
 from growkit.couple.values import Coupling, Flow, Leaf, Value
 from growkit.trace.graph import Trace
 from growkit.trace.modes import NOISES
-from growkit.trace.paths import Source
+from growkit.trace.paths import PathKind
 from growkit.trace.sizes import Arithmetic, AxisOf, Origin
 
-_FOUND = (Source.VARIED, Source.METHOD, Source.INNER)
+_FOUND = (PathKind.VARIED, PathKind.METHOD, PathKind.INNER)
 
 
 def whole_module_types() -> list[type]:
@@ -34,7 +34,7 @@ def couple(trace: Trace, *, open_inputs: bool = False, open_outputs: bool = Fals
             why = (
                 Hold(Cause.INTERFACE, f"it is an input of {path.label}") if node.meta["path"] else MODEL_INPUT
             )
-            _add_input(coupling, node, why, open_inputs or path.source is Source.INNER)
+            _add_input(coupling, node, why, open_inputs or path.kind is PathKind.INNER)
         elif node.op == "get_attr":
             _add_state(coupling, node, node.target in parameters)
         elif "operation" in node.meta and node not in skipped:
@@ -55,7 +55,7 @@ def _after_the_last_layer(trace: Trace) -> set[fx.Node]:
     ends: set[fx.Node] = set()
     sized = {part.node for guard in trace.guards for side in guard[1:3] for part in _axes_in(side)}
     for node in reversed(trace.graph.nodes):
-        is_found = node.op == "call_function" and trace.paths[node.meta["path"]].path.source in _FOUND
+        is_found = node.op == "call_function" and trace.paths[node.meta["path"]].path.kind in _FOUND
         has_weights = any(source.op == "get_attr" for source in node.all_input_nodes)
         if (
             is_found

@@ -9,7 +9,7 @@ from growkit.couple.holds import Cause, Hold
 from growkit.couple.layout import Dim, dims, hold
 from growkit.couple.values import Coupling
 from growkit.trace.graph import Trace, Unreached
-from growkit.trace.paths import Source
+from growkit.trace.paths import PathKind
 
 # FiLM and adaLN write up to this many values for each channel.
 _MOST_WRITTEN = 6
@@ -27,9 +27,9 @@ def hold_other_interfaces(
                     hold(dim, Hold(Cause.INTERFACE, reason))
 
     for path, inputs, outputs, _ in trace.paths:
-        if path.source is not Source.INNER:
+        if path.kind is not PathKind.INNER:
             keep(inputs, f"it is an input of {path.label}")
-            is_given = path.source in (Source.GIVEN, Source.TRAINING, Source.LAYER)
+            is_given = path.kind in (PathKind.GIVEN, PathKind.TRAINING, PathKind.LAYER)
             advice = "" if is_given else "; choose it with only= to widen it"
             keep(outputs, f"it is an output of {path.label}{advice}", () if is_given else chosen)
     for nodes, what in trace.interfaces:

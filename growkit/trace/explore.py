@@ -18,9 +18,9 @@ from growkit.trace.containers import output_tensors
 from growkit.trace.example import Example, Examples
 from growkit.trace.graph import Interface, ModuleCall, Trace
 from growkit.trace.guesses import guessed_calls
-from growkit.trace.modes import Harmless
-from growkit.trace.paths import Path, Source
-from growkit.trace.recorder import Recorder, Rehearsal
+from growkit.trace.modes import SideEffectGuard
+from growkit.trace.paths import Path, PathKind
+from growkit.trace.recorder import DryRun, Recorder
 from growkit.trace.restore import restoring
 from growkit.trace.shortcut import NeedsValues, Shortcut
 from growkit.trace.sizes import Arithmetic, Guard
@@ -80,25 +80,25 @@ class _Explorer:
     def _run(self, path: Path, *, record: bool) -> tuple[Any, Any]:
         """The mode that watched the path, and what tells the path from others."""
         for shortcut in [None] if self.needs_values else [Shortcut(), None]:
-            is_own = path.source not in (Source.GIVEN, Source.TRAINING)
+            is_own = path.kind not in (PathKind.GIVEN, PathKind.TRAINING)
             with (
                 restoring(self.model, self.trace.modules) as owners,
                 suppress(NeedsValues, *[Exception] * (shortcut is not None and record)),
             ):
                 mode: Any
-                with Harmless(self.model.parameters(), self.effort) if is_own else nullcontext():
+                with SideEffectGuard(self.model.parameters(), self.effort) if is_own else nullcontext():
                     if record:
                         numbers = attributes.numbers_of(owners, label=True)
                         outputs = (mode := Recorder(self.trace, shortcut, self.whole)).run(path)
                         self.trace.numbers = self.trace.numbers or numbers
                         self.waiting.append((path, mode.branches))
                     else:
-                        mode = Rehearsal(self.trace, shortcut)
+                        mode = DryRun(self.trace, shortcut)
                         try:
                             outputs = list(output_tensors(path.cloned().call(self.model, mode)))
                         finally:
                             self.effort -= len(mode.signature) + _OVERHEAD * len(self.trace.modules)
-                self.needs_values |= shortcut is None and path.source is Source.GIVEN
+                self.needs_values |= shortcut is None and path.kind is PathKind.GIVEN
                 return mode, (path.example.method, *mode.signature, *(tensor.shape[1:] for tensor in outputs))
         raise AssertionError
 
@@ -116,11 +116,11 @@ class _Explorer:
     def offer(self, path: Path, *, needs_layers: bool = False) -> bool | None:
         """Trace the path if it is new, and say whether it was; None if the model fails on it."""
         with Attempt(path.label):
-            rehearsal, signature = self._run(path, record=False)
+            dry_run, signature = self._run(path, record=False)
             has_outputs = not isinstance(signature[-1], str)
             is_new = has_outputs and signature not in self.seen
             if needs_layers:
-                reached = set(self.trace.unused).intersection(rehearsal.signature)
+                reached = set(self.trace.unused).intersection(dry_run.signature)
                 is_new &= bool(reached) and not self._is_another_kind(path, reached)
             if is_new:
                 self.seen.add(signature)
@@ -145,7 +145,7 @@ class _Explorer:
         while self.waiting:
             path, branches = self.waiting.popleft()
             if training := None if path.training else in_training(self.trace.modules, path):
-                is_given = path.source is Source.GIVEN
+                is_given = path.kind is PathKind.GIVEN
                 # In train mode a library's code adds little but dropout, unless it has layers to spare.
                 may_differ = self.has_users_code or self.trace.unused
                 is_new = may_differ and (is_given or self.effort > 0) and self.offer(training)
@@ -184,10 +184,10 @@ class _Explorer:
         uses = uses_of(module, name)
         if not uses.returns or not uses.modules:
             return
-        source = Source.METHOD if module is self.model else Source.INNER
+        kind = PathKind.METHOD if module is self.model else PathKind.INNER
         calls = guessed_calls(self.trace, method, getattr(module, name), uses.modules) if uses.is_pure else ()
         if (
-            not self._first_that_runs(Path(call, source, f"{method}()") for call in calls)
+            not self._first_that_runs(Path(call, kind, f"{method}()") for call in calls)
             and module is self.model
         ):
             inside = {id(child) for used in uses.modules for child in (used, *_items(used))}
@@ -204,7 +204,7 @@ class _Explorer:
             is_compound = "forward" in methods_of(type(module)) and any(module.children())
             if name not in self.trace.calls and is_compound and self._has_unreached(name):
                 calls = guessed_calls(self.trace, name, module.forward, [module])
-                self._first_that_runs(Path(call, Source.LAYER, name) for call in calls)
+                self._first_that_runs(Path(call, PathKind.LAYER, name) for call in calls)
 
     def finish(self) -> Trace:
         trace = self.trace

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from growkit.trace.paths import Path, Source
+from growkit.trace.paths import Path, PathKind
 from growkit.trace.sizes import Guard
 
 
@@ -68,7 +68,7 @@ class Trace:
         return [
             p
             for p in self.paths
-            if p.path.example is first and p.path.source in (Source.GIVEN, Source.TRAINING)
+            if p.path.example is first and p.path.kind in (PathKind.GIVEN, PathKind.TRAINING)
         ]
 
     @property

@@ -54,11 +54,11 @@ class ForcedBranch(TorchFunctionMode):
         return result
 
 
-class Harmful(Exception):
+class SideEffect(Exception):
     """A call that nobody asked for would change the weights, or does not end."""
 
 
-class Harmless(TorchFunctionMode):
+class SideEffectGuard(TorchFunctionMode):
     """For calls with inputs of growkit's own making."""
 
     def __init__(self, parameters: Iterable[torch.Tensor] = (), operations: float = float("inf")) -> None:
@@ -70,7 +70,7 @@ class Harmless(TorchFunctionMode):
         kwargs, own_name = kwargs or {}, getattr(func, "__name__", "")
         self.operations -= 1
         if self.operations < 0 or own_name in ("backward", "register_hook"):
-            raise Harmful(own_name)
+            raise SideEffect(own_name)
         writes = own_name.endswith("_") != own_name.endswith("__") or own_name.startswith(("__set", "__i"))
         written = [
             *(args[:1] or kwargs.values() if writes or kwargs.get("inplace") else ()),
@@ -78,7 +78,7 @@ class Harmless(TorchFunctionMode):
         ]
         reads = own_name in ("__int__", "__index__", "__iter__", "__invert__")
         if not reads and any(_memory(tensor) in self.weights for tensor in output_tensors(written)):
-            raise Harmful(own_name)
+            raise SideEffect(own_name)
         if torch.cuda.is_initialized() and any(word in operation_name(func) for word in _INDEXING):
             # An index out of range is an exception on the CPU, and the end of the process's use of a GPU.
             on_cpu: Any = fx.node.map_aggregate((args, kwargs), _to_cpu)

@@ -18,7 +18,7 @@ from growkit.trace.example import Change, Example
 from growkit.trace.modes import FixedNoise, ForcedBranch
 
 
-class Source(Enum):
+class PathKind(Enum):
     """How a path was come by."""
 
     GIVEN = auto()
@@ -29,7 +29,7 @@ class Source(Enum):
     LAYER = auto()  # a submodule that no other path called
 
 
-class Setting(NamedTuple):
+class Override(NamedTuple):
     """Another value for an attribute of a module, or for an argument of its forward pass."""
 
     module: str
@@ -40,13 +40,13 @@ class Setting(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Path:
     example: Example
-    source: Source = Source.GIVEN
+    kind: PathKind = PathKind.GIVEN
     # For messages: "decode()", or "forward with task=1".
     label: str = "the model"
     # The modules that are in train mode.
     training: tuple[str, ...] = ()
-    attribute: Setting | None = None
-    argument: Setting | None = None
+    attribute: Override | None = None
+    argument: Override | None = None
     # Which conversion of a tensor to a truth value is overruled, and how.
     branch: tuple[int, bool] | None = None
     # The number of valid token ids for those inputs, by position, that the trace saw looked up in a table.

@@ -49,7 +49,7 @@ def _perform(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-class Rehearsal(TorchFunctionMode):
+class DryRun(TorchFunctionMode):
     """Notes only which operations run on which weights, and so tells cheaply whether a path is new."""
 
     def __init__(self, trace: Trace, shortcut: Shortcut | None) -> None:
@@ -70,7 +70,7 @@ class Rehearsal(TorchFunctionMode):
             self.signature += name, *filter(None, map(self.state_names.get, map(id, args)))
 
 
-class Recorder(Rehearsal):
+class Recorder(DryRun):
     """Adds one path to a trace. Modules of a `whole` type are one operation."""
 
     def __init__(self, trace: Trace, shortcut: Shortcut | None, whole: Collection[type]) -> None:

@@ -9,14 +9,14 @@ from growkit.integrations.libraries import is_users
 from growkit.torch_private import Convolution, is_persistent, parameters_of
 from growkit.trace.code import words_of
 from growkit.trace.graph import Trace, TracedPath, Unreached
-from growkit.trace.paths import Source
+from growkit.trace.paths import PathKind
 from growkit.trace.tensors import named_tensors
 
 
 def unreached_layers(trace: Trace) -> Iterator[Unreached]:
     modules = dict(trace.modules)
     for traced in trace.paths:
-        if traced.reached and traced.path.source in (Source.METHOD, Source.INNER, Source.LAYER):
+        if traced.reached and traced.path.kind in (PathKind.METHOD, PathKind.INNER, PathKind.LAYER):
             yield _reached_by_a_guess(trace, traced, modules)
     for name, tensor in named_tensors(modules[""]).items():
         owner, _, key = name.rpartition(".")
@@ -38,7 +38,7 @@ def _reached_by_a_guess(trace: Trace, traced: TracedPath, modules: dict[str, nn.
         return [size for shape in shapes for size in shape[1:] if size in sizes]
 
     guessed = [node for node in inputs if _is_read_first_by(node, reached)]
-    if path.source is not Source.LAYER:
+    if path.kind is not PathKind.LAYER:
         return Unreached(reached[0].rpartition(".")[0], widths(guessed), [], may_combine=False)
     layer = path.example.method
     return Unreached(

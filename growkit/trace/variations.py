@@ -16,7 +16,7 @@ from growkit.trace.code import compared_constants, has_users_code, may_read_trai
 from growkit.trace.example import Example
 from growkit.trace.graph import Trace
 from growkit.trace.guesses import optional_tensors
-from growkit.trace.paths import Path, Setting, Source
+from growkit.trace.paths import Override, Path, PathKind
 from growkit.trace.sizes import Attribute, AxisOf
 
 _LONGEST = 4096
@@ -34,15 +34,15 @@ def in_training(modules: list[tuple[str, nn.Module]], path: Path) -> Path | None
     kinds = {kind for kind, module in samples.items() if may_read_training(module)}
     if not (training := tuple(name for name, m in modules if type(m) in kinds and takes_part(m))):
         return None
-    source = Source.TRAINING if path.source is Source.GIVEN else path.source
-    return replace(path, source=source, label=f"{path.label} in train mode", training=training)
+    kind = PathKind.TRAINING if path.kind is PathKind.GIVEN else path.kind
+    return replace(path, kind=kind, label=f"{path.label} in train mode", training=training)
 
 
 def _varied(path: Path, what: str, **changes: Any) -> Path:
-    source = Source.VARIED if path.source in (Source.GIVEN, Source.TRAINING) else path.source
+    kind = PathKind.VARIED if path.kind in (PathKind.GIVEN, PathKind.TRAINING) else path.kind
     return replace(
         path,
-        source=source,
+        kind=kind,
         label=f"{path.label} {'and' if ' with ' in path.label else 'with'} {what}",
         vocabularies={},
         **changes,
@@ -97,7 +97,7 @@ def _with_argument(path: Path, name: str | int, value: Any) -> Path:
     return _varied(path, f"{shown} as argument {name!r}", example=Example(tuple(args), kwargs))
 
 
-def _settings(path: Path, name: str, module: nn.Module, is_searching: bool) -> Iterator[Path]:
+def _other_attributes(path: Path, name: str, module: nn.Module, is_searching: bool) -> Iterator[Path]:
     words = words_of(module) - {"training"}
     for key, value in list(vars(module).items()):
         # A number is more likely a size than a choice, unless it is small.
@@ -105,7 +105,7 @@ def _settings(path: Path, name: str, module: nn.Module, is_searching: bool) -> I
             isinstance(value, bool | str) or (type(value) in (int, float) and 0 <= value < 3)
         ):
             for other in _alternatives(module, value, is_searching):
-                yield _varied(path, f"{key}={other!r}", attribute=Setting(name, key, other))
+                yield _varied(path, f"{key}={other!r}", attribute=Override(name, key, other))
 
 
 def plain_variations(trace: Trace, path: Path, branches: list[tuple[bool, str]]) -> Iterator[Path]:
@@ -114,7 +114,7 @@ def plain_variations(trace: Trace, path: Path, branches: list[tuple[bool, str]])
     if has_users_code(model := modules[""]) and path.example.method == "forward":
         for name, value in _arguments(model, path.example.args, path.example.kwargs).items():
             yield from (_with_argument(path, name, other) for other in _alternatives(model, value, False))
-        yield from _settings(path, "", model, False)
+        yield from _other_attributes(path, "", model, False)
     own = [(index, taken) for index, (taken, name) in enumerate(branches) if has_users_code(modules[name])]
     for index, taken in own[:_MOST_BRANCHES]:
         yield _varied(path, "another branch taken", branch=(index, not taken))
@@ -171,8 +171,8 @@ def searching_variations(
                 yield _with_argument(path, key, other)
             elif name:
                 for place in (key, places.index(str(key))):
-                    yield _varied(path, f"another {key} for {name}", argument=Setting(name, place, other))
-    yield from _settings(path, name, module, True)
+                    yield _varied(path, f"another {key} for {name}", argument=Override(name, place, other))
+    yield from _other_attributes(path, name, module, True)
     for index, (taken, owner) in enumerate(branches):
         if owner == name:
             yield _varied(path, "another branch taken", branch=(index, not taken))

@@ -14,16 +14,16 @@ from growkit.trace.containers import output_tensors
 from growkit.trace.example import Example, Examples
 from growkit.trace.explore import trace_model
 from growkit.trace.graph import Trace
-from growkit.trace.modes import Harmless
-from growkit.trace.paths import Path, Source
+from growkit.trace.modes import SideEffectGuard
+from growkit.trace.paths import Path, PathKind
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import count_parameters
 from growkit.verify.difference import difference
+from growkit.verify.fresh_inputs import fresh_paths, refreshed
 from growkit.verify.precision import full_precision, raised
-from growkit.verify.probes import probes, refreshed
 
 # From this many parameters on, each pass takes many seconds, and only the traced paths are run.
-_NO_PROBES_FROM = 10**9
+_NO_FRESH_INPUTS_FROM = 10**9
 
 
 def run(model: nn.Module, path: Path | Example, mode: Any = None) -> list[torch.Tensor]:
@@ -55,7 +55,7 @@ def _old_part(tensor: torch.Tensor, old: torch.Tensor, step: Resizing) -> torch.
 class Case(NamedTuple):
     path: Path
     outputs: list[torch.Tensor]
-    # The traced path whose calls it makes, or None for a probe.
+    # The traced path whose calls it makes, or None for fresh inputs.
     traced: int | None = None
 
 
@@ -67,22 +67,22 @@ class Reference:
             # A constant example, such as zeros, shows nothing of what a new row does.
             if any(t.numel() > 1 and t.is_floating_point() and not t.std() for t in path.tensors()):
                 index = None if self._add_first(model, [refreshed(path)], index) else index  # type: ignore[assignment]
-            if path.source is Source.GIVEN:
+            if path.kind is PathKind.GIVEN:
                 self.cases.append(Case(path, _checkable(run(model, path), path), index))
-            elif path.source is not Source.INNER:
+            elif path.kind is not PathKind.INNER:
                 self._add_first(model, [path], index)
-        if count_parameters(model) < _NO_PROBES_FROM:
+        if count_parameters(model) < _NO_FRESH_INPUTS_FROM:
             for path in trace.repeats:
                 self._add_first(model, [refreshed(path), path])
-            for path in (traced.path for traced in trace.paths if traced.path.source is Source.GIVEN):
-                self._add_first(model, probes(path))
+            for path in (traced.path for traced in trace.paths if traced.path.kind is PathKind.GIVEN):
+                self._add_first(model, fresh_paths(path))
 
     def _add_first(self, model: nn.Module, paths: Iterable[Path], index: int | None = None) -> bool:
         """Not every model takes noise, or another size: boxes, for one, must be well formed."""
         for path in paths:
-            with Attempt("the original model on a probe"):
+            with Attempt("the original model on fresh inputs"):
                 outputs = _checkable(
-                    run(model, path, Harmless() if torch.cuda.is_initialized() else None), path
+                    run(model, path, SideEffectGuard() if torch.cuda.is_initialized() else None), path
                 )
                 self.cases.append(Case(path, outputs, index))
                 return True
@@ -106,7 +106,7 @@ class Reference:
         worst, adds_classes = 0.0, any(step.outputs for step in steps)
         may_widen = any(step.may_widen_other_outputs for step in steps)
         for path, expected, index in self.cases if cases is None else cases:
-            is_given = path.source in (Source.GIVEN, Source.TRAINING)
+            is_given = path.kind in (PathKind.GIVEN, PathKind.TRAINING)
             if adds_classes and not is_given:
                 continue  # Such a path may well end in a softmax, which new classes change.
             for step in steps:

@@ -36,7 +36,7 @@ def _lengths(first: torch.Tensor) -> Iterator[tuple[dict[int, int], list[int]]]:
         yield {old: old * 3 // 32 * 8 if old > 64 else old + 8 for old in first.shape[-2:]}, [-2, -1]
 
 
-def probes(path: Path) -> Iterator[Path]:
+def fresh_paths(path: Path) -> Iterator[Path]:
     """From the most unlike the example to the least. The first that the original model takes is used."""
     first = next((tensor for tensor in path.tensors() if tensor.ndim), None)
     if first is not None:
