@@ -43,8 +43,14 @@ def is_transformers(value: Any) -> bool:
 
 
 def results_in(output: Mapping[str, Any]) -> list[Any]:
-    """Beside logits, transformers models return views of their insides, which widen with them."""
-    inside = ("hidden_state", "attentions", "past_key_values") * any("logits" in key for key in output)
+    """Return the parts of a model's output that growth must keep.
+
+    Left out are views of the model's insides beside logits, which widen with it, and losses with a term
+    for each block, such as the one that balances experts.
+    """
+    has_logits = any("logits" in key and "router" not in key for key in output)
+    inside = ("hidden_state", "attentions", "past_key_values") * has_logits
+    inside += ("loss",) * (has_logits and any(key in output for key in ("aux_loss", "auxiliary_outputs")))
     return [item for key, item in output.items() if not any(word in key for word in inside)]
 
 

@@ -34,6 +34,11 @@ class Change(Resizing):
         """The name after the change of what was called `name` before."""
         return _translated(name, self.moved) or name
 
+    def successors(self, name: str) -> list[str]:
+        """The new name of what was called `name`, and the names of its copies."""
+        inside = ((new, old) for new, old in self.added.items() if old and f"{name}.".startswith(f"{old}."))
+        return [self.renamed(name), *(new + name.removeprefix(old) for new, old in inside)]
+
     def origin(self, name: str) -> str:
         """The name before the change of what is now called `name`, or of what that is a copy of."""
         return (

@@ -1,6 +1,7 @@
 """Example inputs for a model that came from a file."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from growkit.integrations.transformers_inputs import inputs_for
 from growkit.pipeline.examples import make_examples
 from growkit.pipeline.history import History, InputSpec, history_of, make_inputs
 from growkit.torch_private import Convolution
+from growkit.trace.attributes import walk
 from growkit.trace.example import Example
 from growkit.trace.restore import restoring
+from growkit.trace.towers import examples_with, find_towers
 from growkit.verify.precision import promote
 from growkit.verify.reference import widen_example
 
@@ -27,7 +30,10 @@ def example_for(model: nn.Module, shapes: Sequence[Sequence[int]] = ()) -> Examp
     if shapes:
         candidates = list(_of_shapes(model, shapes))
     elif has_config(model):
+        made = (e for t in find_towers(walk(model)) if not t.path for e in examples_with(model, t.medium))
         candidates = list(map(Example.of, inputs_for(model)))
+        if len(candidates) != 1 and (known := _first_running(model, chain(candidates, made))):
+            return known
     elif diffusers.is_model(model) and (known := _first_running(model, diffusers.inputs_for(model))):
         return known
     elif history.inputs:

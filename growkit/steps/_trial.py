@@ -13,6 +13,7 @@ from torch import nn
 from growkit.apply.tensors import grow_tensors
 from growkit.couple.coupler import whole_module_types
 from growkit.errors import Attempt, RequestError, VerificationError, refusing, some
+from growkit.integrations.transformers import has_config
 from growkit.limits import check_memory
 from growkit.progress import announce
 from growkit.reporting.report import GroupChange, Report
@@ -86,6 +87,10 @@ class Trial:
         self.examples = promote(model, examples)
         announce("Tracing")
         self.trace = trace_model(model, self.examples, whole_module_types(), [e.map(raised) for e in earlier])
+        for towers in self.trace.idle_towers:
+            # In the user's own code, the channels around layers that never ran are held instead.
+            if has_config(towers.module):
+                raise towers.refusal()
         announce("Running the original")
         self.reference = Reference(model, self.examples, self.trace)
         self.tolerance = tolerance(self.trace) if step.is_exact else math.inf

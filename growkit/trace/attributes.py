@@ -37,6 +37,12 @@ def join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def ancestors(path: str) -> list[str]:
+    """The paths of the modules that something lies in, from the model's own, which is empty, inwards."""
+    parts = path.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts))]
+
+
 def walk(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """`named_modules`, whose nested generators would take a third of an analysis."""
     found, seen = [], set()

@@ -10,6 +10,8 @@ from torch import fx, nn
 
 from growkit.errors import Attempt, TraceError, refusing
 from growkit.integrations.libraries import is_users
+from growkit.integrations.transformers import has_config
+from growkit.integrations.transformers_media import VIDEO
 from growkit.limits import without_collector
 from growkit.torch_private import parameters_of
 from growkit.trace import attributes
@@ -19,19 +21,30 @@ from growkit.trace.example import Example, Examples
 from growkit.trace.graph import Interface, ModuleCall, Trace
 from growkit.trace.guesses import guessed_calls
 from growkit.trace.modes import SideEffectGuard
-from growkit.trace.paths import Path, PathKind
+from growkit.trace.paths import Path, PathKind, training_modules
 from growkit.trace.recorder import DryRun, Recorder
 from growkit.trace.restore import restoring
 from growkit.trace.shortcut import NeedsValues, Shortcut
 from growkit.trace.sizes import Arithmetic, Guard
 from growkit.trace.tensors import tensors_in
+from growkit.trace.towers import Towers, examples_with, find_towers
 from growkit.trace.unreached import unreached_layers
-from growkit.trace.variations import in_training, optional_arguments, plain_variations, searching_variations
+from growkit.trace.variations import (
+    Branches,
+    in_training,
+    optional_arguments,
+    other_branches,
+    plain_variations,
+    searching_variations,
+)
 
 # The search may run this many operations for each of the given paths', and at least the second number.
 _EFFORT, _LEAST_EFFORT = 30, 30_000
 # What one more run costs beside its operations, for each module.
 _OVERHEAD = 1
+# A forced branch may make a loop endless, so such a path gets only this share of the effort.
+_FORCED_SHARE = 0.1
+_THROUGH_THE_MODEL = (PathKind.GIVEN, PathKind.TRAINING, PathKind.VARIED, PathKind.METHOD)
 
 
 @without_collector()
@@ -41,25 +54,30 @@ def trace_model(
     whole: Collection[type] = (),
     earlier: Sequence[Example] = (),
 ) -> Trace:
-    """The model is left as it was. Modules of a `whole` type are one operation.
+    """Trace the examples and the other paths that can be found. The model is left as it was.
 
-    The examples of `earlier` growths count as given, if the model still runs on them.
+    Modules of a `whole` type are one operation. The examples of `earlier` growths count as given, if the
+    model still runs on them.
     """
     explorer = _Explorer(model, whole)
     for example in Examples.of(examples):
-        explorer.require(_path_of(example))
-    explorer.effort = max(_EFFORT * len(explorer.trace.graph.nodes), _LEAST_EFFORT)
+        explorer.require(explorer.path_of(example))
+    towers = list(find_towers(explorer.trace.modules))
+    for each in towers:
+        explorer.feed(each)
+    fed = list(explorer.trace.state_nodes)
+    explorer.effort = explorer.full_effort = max(_EFFORT * len(explorer.trace.graph.nodes), _LEAST_EFFORT)
     for example in earlier:
-        explorer.offer(_path_of(example))
+        explorer.offer(explorer.path_of(example))
     for search in (explorer.call_methods, explorer.call_layers):
         explorer.vary_new_paths()
         search()
     explorer.vary_new_paths()
-    return explorer.finish()
-
-
-def _path_of(example: Example) -> Path:
-    return Path(example, label="the model" if example.method == "forward" else f"{example.method}()")
+    trace = explorer.finish()
+    varied = [name for each in trace.paths if each.path.kind in _THROUGH_THE_MODEL for name in each.reached]
+    # A stored example has no real token ids, so a transformers model may drop its tower's result.
+    trace.idle_towers = [t for t in towers if t.are_idle(fed if has_config(t.module) else fed + varied)]
+    return trace
 
 
 class _Explorer:
@@ -67,18 +85,24 @@ class _Explorer:
         modules = attributes.walk(model)
         self.model, self.whole = model, whole
         self.trace = Trace(modules, list(tensors_in(modules, parameters_of)))
+        self.parameters_in: dict[str, list[str]] = {}
+        for parameter in self.trace.parameters:
+            for owner in attributes.ancestors(parameter):
+                self.parameters_in.setdefault(owner, []).append(parameter)
         self.seen: set[Any] = set()
         self.idle: set[str] = set()
         # Traced paths that have not been varied yet, with the branches that each took.
-        self.waiting: deque[tuple[Path, list[tuple[bool, str]]]] = deque()
-        self.effort = 0
+        self.waiting: deque[tuple[Path, Branches]] = deque()
+        self.effort = self.full_effort = 0
+        self.has_train_mode = bool(training_modules(modules))
         self.needs_values = False
         self.has_users_code = any(
             map(has_users_code, {type(module): module for _, module in modules}.values())
         )
 
     def _run(self, path: Path, *, record: bool) -> tuple[Any, Any]:
-        """The mode that watched the path, and what tells the path from others."""
+        """Run a path. Return the mode that watched it, and a signature that tells it from other paths."""
+        limit = min(self.effort, self.full_effort * (_FORCED_SHARE if path.branch else 1))
         for shortcut in [None] if self.needs_values else [Shortcut(), None]:
             is_own = path.kind not in (PathKind.GIVEN, PathKind.TRAINING)
             with (
@@ -86,7 +110,7 @@ class _Explorer:
                 suppress(NeedsValues, *[Exception] * (shortcut is not None and record)),
             ):
                 mode: Any
-                with SideEffectGuard(self.model.parameters(), self.effort) if is_own else nullcontext():
+                with SideEffectGuard(self.model.parameters(), limit) if is_own else nullcontext():
                     if record:
                         numbers = attributes.numbers_of(owners, label=True)
                         outputs = (mode := Recorder(self.trace, shortcut, self.whole)).run(path)
@@ -102,7 +126,14 @@ class _Explorer:
                 return mode, (path.example.method, *mode.signature, *(tensor.shape[1:] for tensor in outputs))
         raise AssertionError
 
+    def path_of(self, example: Example) -> Path:
+        """Make a path of a given example, with a label that no other path has."""
+        name = "the model" if example.method == "forward" else f"{example.method}()"
+        count = sum(traced.path.example.method == example.method for traced in self.trace.paths)
+        return Path(example, label=f"{name} on example {count + 1}" if count else name)
+
     def require(self, path: Path) -> None:
+        """Trace a path that the model has to run."""
         shapes = ", ".join(str(list(tensor.shape)) for tensor in path.tensors())
         with refusing(TraceError, f"{path.label} does not run on inputs of shape {shapes}"):
             _, signature = self._run(path, record=True)
@@ -112,6 +143,17 @@ class _Explorer:
                 "give an Example of a method that does"
             )
         self.seen.add(signature)
+
+    def feed(self, towers: Towers) -> None:
+        """Trace a transformers model on an input for these towers, unless the examples have one."""
+        is_video = towers.medium is VIDEO  # It goes through the tower for images, but by a way of its own.
+        if has_config(towers.module) and towers.are_idle(list(self.trace.state_nodes)) != is_video:
+            label = f"{towers.path or 'the model'} on {towers.medium.name}"
+            for example in examples_with(towers.module, towers.medium, towers.path or "forward"):
+                with Attempt(label):
+                    self.require(Path(example, label=label))
+                if not towers.are_idle(list(self.trace.state_nodes)):
+                    break
 
     def offer(self, path: Path, *, needs_layers: bool = False) -> bool | None:
         """Trace the path if it is new, and say whether it was; None if the model fails on it."""
@@ -129,8 +171,9 @@ class _Explorer:
         return None
 
     def _is_another_kind(self, path: Path, reached: set[str]) -> bool:
-        """A text in a submodule, such as norm="rms", says what it is. The other kind's bias stays idle."""
-        is_kind = bool(path.attribute and path.attribute.module and isinstance(path.attribute.value, str))
+        """Whether the path only changes what kind a layer is, as norm="rms" does, and so wakes its bias."""
+        changed = path.attribute
+        is_kind = bool(changed and any(changed.modules) and isinstance(changed.value, str))
         is_kind = is_kind and all(self.model.get_parameter(name).ndim < 2 for name in reached)
         self.idle |= reached if is_kind else set()
         return is_kind
@@ -139,13 +182,14 @@ class _Explorer:
         return any(self.offer(path) is not None for path in paths if self.effort > 0)
 
     def _has_unreached(self, name: str) -> bool:
-        return any(parameter.startswith(f"{name}." if name else "") for parameter in self.trace.unused)
+        inside = self.parameters_in.get(name, ())
+        return any(parameter not in self.trace.state_nodes for parameter in inside)
 
     def vary_new_paths(self) -> None:
         while self.waiting:
             path, branches = self.waiting.popleft()
-            if training := None if path.training else in_training(self.trace.modules, path):
-                is_given = path.kind is PathKind.GIVEN
+            if self.has_train_mode and not path.training:
+                training, is_given = in_training(path), path.kind is PathKind.GIVEN
                 # In train mode a library's code adds little but dropout, unless it has layers to spare.
                 may_differ = self.has_users_code or self.trace.unused
                 is_new = may_differ and (is_given or self.effort > 0) and self.offer(training)
@@ -153,21 +197,26 @@ class _Explorer:
             if self.effort > 0 and (self.has_users_code or self.trace.unused):
                 self._vary(path, branches)
 
-    def _vary(self, path: Path, branches: list[tuple[bool, str]]) -> None:
-        for variation in list(plain_variations(self.trace, path, branches)):
+    def _vary(self, path: Path, branches: Branches) -> None:
+        for variation in list(plain_variations(self.trace, path)):
             if self.effort > 0:
                 self.offer(variation)
-        for variations in list(optional_arguments(self.trace, path)):
+        for variations in [
+            *other_branches(self.trace, path, branches),
+            *optional_arguments(self.trace, path),
+        ]:
             self._first_that_runs(variations)
         # The innermost first, since they have the fewest ways to go.
         for name, module in reversed(self.trace.modules if self.trace.unused and not path.training else ()):
             has_code = name in self.trace.calls and not type(module).__module__.startswith("torch.")
-            for variation in searching_variations(self.trace, path, name, branches) if has_code else ():
+            is_promising = has_code and self.effort > 0 and self._has_unreached(name)
+            for variation in searching_variations(self.trace, path, name, branches) if is_promising else ():
                 if not self._has_unreached(name) or self.effort <= 0:
                     break
                 self.offer(variation, needs_layers=True)
 
     def call_methods(self) -> None:
+        """Call the user's other public methods, on guessed inputs."""
         given = {traced.path.example.method for traced in self.trace.paths}
         for owner, module in self.trace.modules if self.has_users_code else ():
             for name in public_methods(type(module)) if has_users_code(module) else ():
@@ -199,7 +248,7 @@ class _Explorer:
             self.trace.interfaces.append(Interface(nodes, what))
 
     def call_layers(self) -> None:
-        """The outermost modules that have not been called, and that have layers inside to learn about."""
+        """Call the outermost modules that no path has called, on guessed inputs."""
         for name, module in self.trace.modules if self.trace.unused else ():
             is_compound = "forward" in methods_of(type(module)) and any(module.children())
             if name not in self.trace.calls and is_compound and self._has_unreached(name):
@@ -235,7 +284,7 @@ def _is_helper(module: nn.Module, name: str) -> bool:
 
 
 def _is_offered(model: nn.Module, name: str) -> bool:
-    """By custom, `forward_features` and the like are stages whose widths the model declares."""
+    """Whether users may call this method and keep its result. `forward_features` and the like are inner."""
     is_own = is_users(methods_of(type(model))[name])
     return name in ("encode", "decode") or (is_own and not name.startswith("forward"))
 
@@ -265,6 +314,6 @@ def _weights_behind(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 
 
 def _only_picks_a_kernel(model: nn.Module, guard: Guard) -> bool:
-    """torch's attention layers test for an even number of heads, to choose between equivalent paths."""
+    """Whether this is torch's test for an even number of heads, which chooses between equivalent kernels."""
     is_parity = isinstance(guard.left, Arithmetic) and guard.left.apply is operator.mod
     return is_parity and type(model.get_submodule(guard.module)).__module__.startswith("torch.nn.")

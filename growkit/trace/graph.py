@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from growkit.trace.paths import Path, PathKind
+from growkit.trace.paths import Path, PathKind, training_modules
 from growkit.trace.sizes import Guard
+from growkit.trace.towers import Towers
 
 
 class ModuleCall(NamedTuple):
@@ -14,6 +15,8 @@ class ModuleCall(NamedTuple):
 
     inputs: list[fx.Node]
     outputs: list[fx.Node]
+    # The inputs that were passed by keyword.
+    keywords: list[fx.Node]
 
 
 class TracedPath(NamedTuple):
@@ -60,10 +63,12 @@ class Trace:
     state_nodes: dict[str, fx.Node] = field(default_factory=dict)
     interfaces: list[Interface] = field(default_factory=list)
     unreached: list[Unreached] = field(default_factory=list)
+    # Towers for images or sound that no path through the model ran.
+    idle_towers: list[Towers] = field(default_factory=list)
 
     @property
     def main_paths(self) -> list[TracedPath]:
-        """The first example's, in eval mode and perhaps in train mode."""
+        """The first example's paths: in eval mode and perhaps in train mode."""
         first = self.paths[0].path.example
         return [
             p
@@ -77,8 +82,9 @@ class Trace:
 
     @property
     def train_modules(self) -> tuple[str, ...]:
-        return self.main_paths[-1].path.training
+        return training_modules(self.modules) if self.main_paths[-1].path.training else ()
 
     @property
     def unused(self) -> list[str]:
+        """The parameters that no path uses."""
         return [name for name in self.parameters if name not in self.state_nodes]

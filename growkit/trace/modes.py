@@ -27,7 +27,7 @@ _INDEXING = (
 
 
 class FixedNoise(TorchFunctionMode):
-    """Train mode without chance. A seed won't do, since a wider tensor draws other numbers."""
+    """Switches dropout off and makes noise constant. A seed won't do: a wider tensor draws other numbers."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operation_name(func), kwargs or {}
@@ -41,25 +41,12 @@ class FixedNoise(TorchFunctionMode):
         return result.fill_(1 if name == "bernoulli" else 0.7) if is_noise else result
 
 
-class ForcedBranch(TorchFunctionMode):
-    def __init__(self, ordinal: int, outcome: bool) -> None:
-        super().__init__()
-        self.left, self.outcome = ordinal, outcome
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is torch.Tensor.__bool__:
-            self.left -= 1
-            return self.outcome if self.left == -1 else result
-        return result
-
-
 class SideEffect(Exception):
     """A call that nobody asked for would change the weights, or does not end."""
 
 
 class SideEffectGuard(TorchFunctionMode):
-    """For calls with inputs of growkit's own making."""
+    """Stops a call that growkit made up before it writes to a parameter, or after so many operations."""
 
     def __init__(self, parameters: Iterable[torch.Tensor] = (), operations: float = float("inf")) -> None:
         super().__init__()

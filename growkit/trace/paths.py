@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -13,13 +13,18 @@ import numpy
 import torch
 from torch import nn
 
+from growkit.integrations.libraries import is_users
+from growkit.torch_private import RunningNorm, children_of, parameters_of
+from growkit.trace.attributes import walk
+from growkit.trace.branches import Branch, ForcedBranch
+from growkit.trace.code import may_read_training
 from growkit.trace.containers import map_tensors, output_tensors
 from growkit.trace.example import Change, Example
-from growkit.trace.modes import FixedNoise, ForcedBranch
+from growkit.trace.modes import FixedNoise
 
 
 class PathKind(Enum):
-    """How a path was come by."""
+    """Where a path comes from."""
 
     GIVEN = auto()
     TRAINING = auto()  # a given one, in train mode
@@ -30,11 +35,26 @@ class PathKind(Enum):
 
 
 class Override(NamedTuple):
-    """Another value for an attribute of a module, or for an argument of its forward pass."""
+    """Another value for an attribute of some modules, or for an argument of their forward pass."""
 
-    module: str
+    modules: tuple[str, ...]
     name: str | int
     value: Any
+
+
+def training_modules(modules: list[tuple[str, nn.Module]]) -> tuple[str, ...]:
+    """Name the modules that a path in train mode switches to it.
+
+    BatchNorm and dropout treat each channel by itself in both modes, so they stay in eval mode.
+    """
+
+    def takes_part(module: nn.Module) -> bool:
+        is_dropout = not (children_of(module) or parameters_of(module) or is_users(type(module)))
+        return not is_dropout and not isinstance(module, RunningNorm)
+
+    samples = {type(module): module for _, module in modules}
+    kinds = {kind for kind, module in samples.items() if may_read_training(module)}
+    return tuple(name for name, module in modules if type(module) in kinds and takes_part(module))
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +63,11 @@ class Path:
     kind: PathKind = PathKind.GIVEN
     # For messages: "decode()", or "forward with task=1".
     label: str = "the model"
-    # The modules that are in train mode.
-    training: tuple[str, ...] = ()
+    training: bool = False
     attribute: Override | None = None
     argument: Override | None = None
-    # Which conversion of a tensor to a truth value is overruled, and how.
-    branch: tuple[int, bool] | None = None
+    # The branch that is forced.
+    branch: Branch | None = None
     # The number of valid token ids for those inputs, by position, that the trace saw looked up in a table.
     vocabularies: dict[int, int] = field(default_factory=dict)
 
@@ -57,6 +76,14 @@ class Path:
         argument = argument and argument._replace(value=map_tensors(argument.value, change))
         return replace(self, example=example, argument=argument)
 
+    def following(self, successors: Callable[[str], list[str]]) -> Path:
+        """Return the path for a model in which `successors` names each old module and its copies."""
+        attribute, argument = (
+            each and each._replace(modules=tuple(new for old in each.modules for new in successors(old)))
+            for each in (self.attribute, self.argument)
+        )
+        return replace(self, attribute=attribute, argument=argument)
+
     def tensors(self) -> list[torch.Tensor]:
         return [*self.example.tensors(), *output_tensors(self.argument.value if self.argument else None)]
 
@@ -64,7 +91,7 @@ class Path:
         return self.map(lambda tensor: tensor.detach().clone())
 
     def call(self, model: nn.Module, mode: Any = None) -> Any:
-        """Only inside `restoring(model)`. `mode` sees the model's own operations alone."""
+        """Run this path, inside `restoring(model)`. `mode` sees only the model's own operations."""
         with self._prepared(model), mode or nullcontext():
             return self.example.call(model)
 
@@ -74,18 +101,18 @@ class Path:
             seed(0)
         for device in {tensor.device.index for tensor in self.tensors() if tensor.is_cuda}:
             torch.cuda.default_generators[device].manual_seed(0)
-        for path in self.training:
+        for path in training_modules(walk(model)) if self.training else ():
             model.get_submodule(path).training = True
         if self.attribute:
-            vars(model.get_submodule(self.attribute.module))[str(self.attribute.name)] = self.attribute.value
+            for module in map(model.get_submodule, self.attribute.modules):
+                vars(module)[str(self.attribute.name)] = self.attribute.value
         with ExitStack() as stack:
-            if self.argument:
-                module = model.get_submodule(self.argument.module)
+            for module in map(model.get_submodule, self.argument.modules if self.argument else ()):
                 stack.enter_context(module.register_forward_pre_hook(self._with_argument, with_kwargs=True))
             if self.training:
                 stack.enter_context(FixedNoise())
             if self.branch:
-                stack.enter_context(ForcedBranch(*self.branch))
+                stack.enter_context(ForcedBranch(self.branch))
             yield
 
     def _with_argument(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -11,7 +11,7 @@ import math
 import operator
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from growkit.integrations.einops import without_shape_cache
 from growkit.torch_private import append_node, buffers_of, parameters_of, view_base, watching_modules
+from growkit.trace.branches import Branch, Site, current_site
 from growkit.trace.caches import purge_caches
 from growkit.trace.code import public_methods
 from growkit.trace.containers import output_tensors
@@ -90,13 +91,14 @@ class Recorder(DryRun):
         self.calls: dict[str, int] = defaultdict(int)
         self.inputs: list[torch.Tensor] = []
         self.vocabularies: dict[int, int] = {}
-        # Each truth value that was read from a tensor, and the module that read it.
-        self.branches: list[tuple[bool, str]] = []
+        # Each branch that was taken on a tensor's value, and the module that took it.
+        self.branches: list[tuple[Branch, str]] = []
+        self.visits: Counter[Site] = Counter()
         self.opaque_depth = 0
         self.thread = threading.get_ident()
 
     def run(self, path: Path) -> list[torch.Tensor]:
-        """Only inside `restoring`. If the model fails, the trace is left as it was."""
+        """Record the path, inside `restoring`. If the model fails, the trace is left as it was."""
         own = path.cloned()
         self.inputs = own.tensors()
         inputs = [
@@ -143,7 +145,9 @@ class Recorder(DryRun):
             if has_tensor := type(result) is torch.Tensor or _has_tensor(result):
                 self.sign(name, args)
             if func is torch.Tensor.__bool__:
-                self.branches.append((result, self.log.modules[-1]))
+                site = current_site()
+                self.branches.append((Branch(site, result, self.visits[site]), self.log.modules[-1]))
+                self.visits[site] += 1
             elif name == "embedding" and len(args) > 1:
                 self._note_vocabulary(*args[:2])
             if self.opaque_depth:
@@ -189,7 +193,7 @@ class Recorder(DryRun):
                 node.meta["results"].append(self._bind(item, part))
 
     def _argument(self, item: Any, numbers: list[Traced]) -> Any:
-        """With nodes for its tensors. Its traced numbers are noted."""
+        """Return the argument with nodes in place of its tensors, and add its traced sizes to `numbers`."""
         if (kind := type(item)) in _PLAIN or (kind is tuple and _PLAIN.issuperset(map(type, item))):
             return item
         if isinstance(item, Traced):
@@ -259,7 +263,10 @@ class Recorder(DryRun):
                 name = "TorchScript" if scripted else type(module).__name__
                 self._record_whole(type(module), name, args, {**named_tensors(module), **kwargs}, result)
         self.log.modules.pop()
-        self.open_calls.pop().outputs.extend(self._nodes_in(kwargs_and_result[-1]))
+        call = self.open_calls.pop()
+        call.outputs.extend(self._nodes_in(kwargs_and_result[-1]))
+        if len(kwargs_and_result) == 2 and kwargs_and_result[0]:
+            call.keywords.extend(self._nodes_in(kwargs_and_result[0]))
 
     def _nodes_in(self, value: Any) -> list[fx.Node]:
         single = value[0] if type(value) is tuple and len(value) == 1 else value
@@ -269,7 +276,7 @@ class Recorder(DryRun):
         return [node for tensor in output_tensors(value, 2) if (node := self._known(tensor))]
 
     def _open_call(self, path: str, args: Any) -> None:
-        self.open_calls.append(call := ModuleCall(self._nodes_in(args), []))
+        self.open_calls.append(call := ModuleCall(self._nodes_in(args), [], []))
         self.called.setdefault(path, []).append(call)
 
     def _watched(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -285,7 +292,7 @@ class Recorder(DryRun):
         return watching
 
     def _run_function(self, kind: type, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """A custom backward pass may assume sizes that its forward pass does not show."""
+        """Record a custom autograd function as one operation: its backward pass may assume sizes."""
         if threading.get_ident() != self.thread:
             return forward(*args, **kwargs)
         self.opaque_depth += 1

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,9 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from growkit.integrations.libraries import is_users
-from growkit.torch_private import RunningNorm, children_of, parameters_of
-from growkit.trace.code import compared_constants, has_users_code, may_read_training, words_of
+from growkit.trace.branches import Branch
+from growkit.trace.code import compared_constants, has_users_code, words_of
 from growkit.trace.example import Example
 from growkit.trace.graph import Trace
 from growkit.trace.guesses import optional_tensors
@@ -21,21 +21,13 @@ from growkit.trace.sizes import Attribute, AxisOf
 
 _LONGEST = 4096
 _MOST_BRANCHES = 16
+# The branches that a path took, each with the module that took it.
+Branches = list[tuple[Branch, str]]
 
 
-def in_training(modules: list[tuple[str, nn.Module]], path: Path) -> Path | None:
-    """BatchNorm and dropout treat each channel by itself in both modes, so they stay in eval mode."""
-
-    def takes_part(module: nn.Module) -> bool:
-        is_dropout = not (children_of(module) or parameters_of(module) or is_users(type(module)))
-        return not is_dropout and not isinstance(module, RunningNorm)
-
-    samples = {type(module): module for _, module in modules}
-    kinds = {kind for kind, module in samples.items() if may_read_training(module)}
-    if not (training := tuple(name for name, m in modules if type(m) in kinds and takes_part(m))):
-        return None
+def in_training(path: Path) -> Path:
     kind = PathKind.TRAINING if path.kind is PathKind.GIVEN else path.kind
-    return replace(path, kind=kind, label=f"{path.label} in train mode", training=training)
+    return replace(path, kind=kind, label=f"{path.label} in train mode", training=True)
 
 
 def _varied(path: Path, what: str, **changes: Any) -> Path:
@@ -58,7 +50,7 @@ def _containers(module: nn.Module) -> list[Any]:
 
 
 def _alternatives(module: nn.Module, value: Any, is_searching: bool) -> list[Any]:
-    """Keys and indices of containers are tried only in search of layers that have not been reached."""
+    """List other values to try in place of `value`. Keys of containers count only in a search for layers."""
     if isinstance(value, bool):
         return [not value]
     containers = _containers(module) if is_searching else []
@@ -97,7 +89,9 @@ def _with_argument(path: Path, name: str | int, value: Any) -> Path:
     return _varied(path, f"{shown} as argument {name!r}", example=Example(tuple(args), kwargs))
 
 
-def _other_attributes(path: Path, name: str, module: nn.Module, is_searching: bool) -> Iterator[Path]:
+def _other_attributes(
+    path: Path, names: tuple[str, ...], module: nn.Module, is_searching: bool
+) -> Iterator[Path]:
     words = words_of(module) - {"training"}
     for key, value in list(vars(module).items()):
         # A number is more likely a size than a choice, unless it is small.
@@ -105,22 +99,30 @@ def _other_attributes(path: Path, name: str, module: nn.Module, is_searching: bo
             isinstance(value, bool | str) or (type(value) in (int, float) and 0 <= value < 3)
         ):
             for other in _alternatives(module, value, is_searching):
-                yield _varied(path, f"{key}={other!r}", attribute=Override(name, key, other))
+                yield _varied(path, f"{key}={other!r}", attribute=Override(names, key, other))
 
 
-def plain_variations(trace: Trace, path: Path, branches: list[tuple[bool, str]]) -> Iterator[Path]:
-    """Other ways through the user's own code, whether or not they use other layers."""
+def plain_variations(trace: Trace, path: Path) -> Iterator[Path]:
+    """Yield other ways through the user's own code, whether or not they use other layers."""
     modules = dict(trace.modules)
     if has_users_code(model := modules[""]) and path.example.method == "forward":
         for name, value in _arguments(model, path.example.args, path.example.kwargs).items():
             yield from (_with_argument(path, name, other) for other in _alternatives(model, value, False))
-        yield from _other_attributes(path, "", model, False)
-    own = [(index, taken) for index, (taken, name) in enumerate(branches) if has_users_code(modules[name])]
-    for index, taken in own[:_MOST_BRANCHES]:
-        yield _varied(path, "another branch taken", branch=(index, not taken))
+        yield from _other_attributes(path, ("",), model, False)
     for old, new in _other_sizes(trace, path, modules):
         example = path.example.map(partial(resized, sizes={old: new}))
         yield _varied(path, f"inputs of size {new}", example=example)
+
+
+def other_branches(trace: Trace, path: Path, branches: Branches) -> Iterator[list[Path]]:
+    """For each branch in the user's code, yield paths that go the other way: always, or else once."""
+    modules = dict(trace.modules)
+    own = {
+        (taken.site, taken.outcome): taken for taken, name in branches[::-1] if has_users_code(modules[name])
+    }
+    for site, outcome, first in [*own.values()][::-1][:_MOST_BRANCHES]:
+        others = (Branch(site, not outcome, visit) for visit in (None, first))
+        yield [_varied(path, "another branch taken", branch=other) for other in others]
 
 
 def optional_arguments(trace: Trace, path: Path) -> Iterator[Iterator[Path]]:
@@ -155,11 +157,20 @@ def _other_sizes(trace: Trace, path: Path, modules: dict[str, nn.Module]) -> lis
     return list(found)
 
 
-def searching_variations(
-    trace: Trace, path: Path, name: str, branches: list[tuple[bool, str]]
-) -> Iterator[Path]:
-    """Ways in which the module `name`, which has been called, might come to use the rest of its layers."""
-    module = dict(trace.modules)[name]
+def _with_its_like(trace: Trace, name: str) -> tuple[str, ...]:
+    """Name a module and those that have its place and shapes in other blocks."""
+
+    def shapes(module: nn.Module) -> list[Any]:
+        return [type(module), *(parameter.shape for parameter in module.parameters())]
+
+    pattern = re.compile(re.sub(r"\d+", r"\\d+", re.escape(name)))
+    own = shapes(dict(trace.modules)[name])
+    return tuple(path for path, module in trace.modules if pattern.fullmatch(path) and shapes(module) == own)
+
+
+def searching_variations(trace: Trace, path: Path, name: str, branches: Branches) -> Iterator[Path]:
+    """Yield ways in which the module `name`, which has been called, might use the rest of its layers."""
+    module, names = dict(trace.modules)[name], _with_its_like(trace, name)
     is_top = not name and path.example.method == "forward"
     # Of a submodule's arguments only those are known that it has defaults for.
     given = (path.example.args, path.example.kwargs) if is_top else ((), {})
@@ -171,8 +182,8 @@ def searching_variations(
                 yield _with_argument(path, key, other)
             elif name:
                 for place in (key, places.index(str(key))):
-                    yield _varied(path, f"another {key} for {name}", argument=Override(name, place, other))
-    yield from _other_attributes(path, name, module, True)
-    for index, (taken, owner) in enumerate(branches):
+                    yield _varied(path, f"another {key} for {name}", argument=Override(names, place, other))
+    yield from _other_attributes(path, names, module, True)
+    for taken, owner in branches:
         if owner == name:
-            yield _varied(path, "another branch taken", branch=(index, not taken))
+            yield _varied(path, "another branch taken", branch=taken._replace(outcome=not taken.outcome))

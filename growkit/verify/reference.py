@@ -9,6 +9,7 @@ from torch import nn
 
 from growkit.apply.tensors import grow_tensor, old_part
 from growkit.errors import Attempt, VerificationError
+from growkit.plan.change import Change
 from growkit.plan.resizing import Resizing
 from growkit.trace.containers import output_tensors
 from growkit.trace.example import Example, Examples
@@ -20,6 +21,7 @@ from growkit.trace.restore import restoring
 from growkit.trace.tensors import count_parameters
 from growkit.verify.difference import difference
 from growkit.verify.fresh_inputs import fresh_paths, refreshed
+from growkit.verify.per_block import old_entries
 from growkit.verify.precision import full_precision, raised
 
 # From this many parameters on, each pass takes many seconds, and only the traced paths are run.
@@ -33,7 +35,9 @@ def run(model: nn.Module, path: Path | Example, mode: Any = None) -> list[torch.
 
 
 def widen_example(example: Example, step: Resizing) -> Example:
-    """The example with noise in any new input channels."""
+    """Return the example for the grown model: with noise in new input channels, and its method's new name."""
+    if isinstance(step, Change) and step.moved:
+        example = Example(example.args, example.kwargs, method=step.renamed(example.method))
     places = iter(range(len(example.tensors())))
 
     def widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,7 +56,17 @@ def _old_part(tensor: torch.Tensor, old: torch.Tensor, step: Resizing) -> torch.
     return tensor
 
 
+def follow(path: Path, steps: Sequence[Resizing]) -> Path:
+    """Return the same path through the model that these steps have grown."""
+    for step in steps:
+        path = replace(path, example=widen_example(path.example, step))
+        path = path.following(step.successors) if isinstance(step, Change) else path
+    return path
+
+
 class Case(NamedTuple):
+    """A path, and what the original model returns on it."""
+
     path: Path
     outputs: list[torch.Tensor]
     # The traced path whose calls it makes, or None for fresh inputs.
@@ -60,6 +74,8 @@ class Case(NamedTuple):
 
 
 class Reference:
+    """The original's outputs on each traced path, and on fresh inputs: an example can hide a fault."""
+
     def __init__(self, model: nn.Module, examples: Example | Examples, trace: Trace | None = None) -> None:
         trace = trace or trace_model(model, examples)
         self.cases: list[Case] = []
@@ -78,7 +94,7 @@ class Reference:
                 self._add_first(model, fresh_paths(path))
 
     def _add_first(self, model: nn.Module, paths: Iterable[Path], index: int | None = None) -> bool:
-        """Not every model takes noise, or another size: boxes, for one, must be well formed."""
+        """Add the first of the paths that runs. Not every model takes noise, or another size."""
         for path in paths:
             with Attempt("the original model on fresh inputs"):
                 outputs = _checkable(
@@ -102,18 +118,27 @@ class Reference:
         watcher: Callable[[int | None], Any] = lambda index: None,
         cases: Sequence[Case] | None = None,
     ) -> float:
-        """`watcher` gives the mode in which to run a traced path."""
+        """Return the largest difference over the cases. `watcher` gives the mode for a traced path."""
         worst, adds_classes = 0.0, any(step.outputs for step in steps)
         may_widen = any(step.may_widen_other_outputs for step in steps)
+        added = sum(len(step.added) for step in steps if isinstance(step, Change))
+        # Without the record of a growth, as for an ordinary folder, blocks may have been added too.
+        may_add_outputs = added or not all(isinstance(step, Change) for step in steps)
+
+        def trimmed(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+            for step in reversed(steps):
+                new = _old_part(new, old, step)
+            return new
+
         for path, expected, index in self.cases if cases is None else cases:
             is_given = path.kind in (PathKind.GIVEN, PathKind.TRAINING)
             if adds_classes and not is_given:
                 continue  # Such a path may well end in a softmax, which new classes change.
-            for step in steps:
-                path = replace(path, example=widen_example(path.example, step))
-            outputs = run(grown, path, watcher(index))
-            for step in reversed(steps if len(outputs) == len(expected) else ()):
-                outputs = [_old_part(new, old, step) for old, new in zip(expected, outputs, strict=True)]
+            outputs = run(grown, follow(path, steps), watcher(index))
+            if may_add_outputs:
+                outputs = old_entries(expected, outputs, added, trimmed)
+            if len(outputs) == len(expected):
+                outputs = list(map(trimmed, outputs, expected))
             # Where classes and positions share an axis, their places are known only for the example.
             if (may_widen and not is_given) or (adds_classes and index is None):
                 outputs = [
