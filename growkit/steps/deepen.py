@@ -28,7 +28,7 @@ from growkit.trace import attributes
 from growkit.trace.attributes import join
 from growkit.trace.explore import trace_model
 from growkit.trace.lazy import LazyTensor
-from growkit.trace.paths import PathKind
+from growkit.trace.paths import Source
 from growkit.trace.tensors import is_lazy, named_tensors, swap_tensors
 
 
@@ -237,7 +237,7 @@ class DeepenPlan(Plan):
                 return math.inf
             trace = trace_model(grown, trial.examples)
             # The search for unreached layers calls them by itself.
-            asked = {i for i, traced in enumerate(trace.paths) if traced.path.kind is not PathKind.LAYER}
+            asked = {i for i, traced in enumerate(trace.paths) if traced.path.source is not Source.LAYER}
             called = [
                 f"{path}."
                 for path, calls in trace.calls.items()
