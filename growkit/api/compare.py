@@ -9,10 +9,10 @@ from torch import nn
 
 from growkit.errors import VerificationError, refusing
 from growkit.integrations.transformers import has_config
-from growkit.pipeline.examples import make_examples
 from growkit.pipeline.history import History, history_of
 from growkit.plan.resizing import AxisGrowth, Resizing, Run, TensorGrowth
 from growkit.progress import announce
+from growkit.sources.examples import examples_before
 from growkit.sources.opening import open_source
 from growkit.trace.explore import trace_model
 from growkit.verify.precision import HALF_TOLERANCE, TOLERANCES, promote
@@ -50,8 +50,9 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     else:
         before = open_source(old, model, shapes)
     earlier = history_of(before.model) or History()
-    if not shapes and not earlier.inputs and not earlier.plans:
-        History(earlier.architecture, inputs=later.inputs, examples=later.examples).attach(before.model)
+    stored = examples_before(later, before.model, later.plans[len(earlier.plans) :])
+    if stored and not shapes and not has_config(before.model):
+        before.example = stored[0]
     steps = [plan.change for plan in later.plans[len(earlier.plans) :]]
     counts = [sum(parameter.numel() for parameter in source.model.parameters()) for source in (before, after)]
     is_half = any(parameter.itemsize < 4 for parameter in after.model.parameters())
@@ -62,7 +63,7 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     example = promote(before.model, before.example, dtype)
     promote(after.model, example, dtype)
     announce("Running the old model")
-    trace = trace_model(before.model, example, earlier=make_examples(later.examples, before.model))
+    trace = trace_model(before.model, example, earlier=stored)
     reference = Reference(before.model, example, trace)
     announce("Running the new model")
     with refusing(VerificationError, f"{new} does not run on the inputs of {old}"):

@@ -9,11 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from growkit.errors import Attempt
+from growkit.errors import Attempt, RequestError
 from growkit.limits import MAX_INPUT_ENTRIES
 from growkit.trace.example import Example
 
 _MOST = 32
+
+
+def describe_tensor(shape: Iterable[int], is_float: bool = True) -> dict[str, Any]:
+    return {"shape": list(shape), "dtype": "float32" if is_float else "int64"}
+
+
+def describe_call(args: list[Any], kwargs: dict[str, Any] | None = None, method: str = "forward") -> Any:
+    """Put the descriptions of arguments together to that of an example."""
+    return {"method": method, "args": {"tuple": args}, "kwargs": {"dict": kwargs or {}}}
 
 
 def _describe(value: Any) -> Any:
@@ -36,30 +45,30 @@ def _outline(value: Any) -> Any:
 
 
 def describe_examples(examples: Iterable[Example], earlier: Iterable[Any] = ()) -> list[Any]:
-    """One for each way of calling. Those with objects of the user's own classes in them are left out."""
+    """Describe one example for each way of calling. Those with objects of other classes are left out."""
     described = []
     for example in examples:
         with suppress(TypeError):
-            described.append(
-                {
-                    "method": example.method,
-                    "args": _describe(example.args),
-                    "kwargs": _describe(example.kwargs),
-                }
-            )
+            args, kwargs = _describe(example.args)["tuple"], _describe(example.kwargs)["dict"]
+            described.append(describe_call(args, kwargs, example.method))
     found: dict[str, Any] = {}
     for entry in (*described, *earlier):
         found.setdefault(repr(_outline(entry)), entry)
     return list(found.values())[:_MOST]
 
 
+def make_example(entry: Any, model: nn.Module) -> Example:
+    """Make the example that `entry` describes, with noise in its tensors, on the model's device."""
+    maker = _Maker(next(model.parameters(), torch.empty(0)), takes_text=entry["method"] == "forward")
+    return Example(maker.make(entry["args"]), maker.make(entry["kwargs"]), method=entry["method"])
+
+
 def make_examples(described: Iterable[Any], model: nn.Module) -> list[Example]:
-    """Those that make sense for this model, with noise in their tensors."""
+    """Make those of the stored examples that make sense for this model."""
     examples = []
     for entry in list(described)[:_MOST]:
         with Attempt("making a stored example"):
-            maker = _Maker(next(model.parameters()), takes_text=entry["method"] == "forward")
-            example = Example(maker.make(entry["args"]), maker.make(entry["kwargs"]), method=entry["method"])
+            example = make_example(entry, model)
             # A file may name a computation. With no tensor, or with text, a method could be `save("path")`.
             owner, _, name = example.method.rpartition(".")
             is_public = name[0] != "_" and (name == "forward" or not hasattr(nn.Module, name))
@@ -88,7 +97,10 @@ class _Maker:
             )
         self.room -= math.prod(max(1, size) for size in value["shape"])
         if self.room < 0:
-            raise ValueError("the stored example is too large")
+            raise RequestError(
+                f"the example input is past the limit of {MAX_INPUT_ENTRIES:,} numbers; "
+                "give a smaller --input-shape"
+            )
         noise, dtype = torch.randn(value["shape"], generator=self.generator), getattr(torch, value["dtype"])
         # Zero and one are valid as token ids and as mask entries alike.
         return noise.to(self.weight) if dtype.is_floating_point else (noise > 0).to(self.weight.device, dtype)

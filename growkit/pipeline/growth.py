@@ -16,7 +16,7 @@ from growkit.integrations.transformers import has_config, warn_of_stock_saving
 from growkit.integrations.wrappers import copy_wrapped, refresh_wrappers, unwrap
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.examples import describe_examples, make_examples
-from growkit.pipeline.history import History, describe_inputs, history_of
+from growkit.pipeline.history import History, history_of
 from growkit.pipeline.new_entries import Slabs, slabs_of
 from growkit.pipeline.recognition import suggest_architecture
 from growkit.plan.change import Change, renamed_by
@@ -205,7 +205,6 @@ def _with_growth(history: History, growth: Growth, new: Slabs) -> History:
         new=new,
         plans=(*history.plans, *(proof.plan for proof in growth.proofs)),
         last_count=len(growth.proofs),
-        inputs=history.inputs if history.plans else describe_inputs(growth.examples[0]),
         examples=describe_examples(examples, history.examples),
         report=asdict(growth.report),
     )

@@ -6,18 +6,14 @@ It is kept on the model as one JSON string: copying or pickling the model then n
 from __future__ import annotations
 
 import json
-import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
-from growkit.errors import RequestError
-from growkit.limits import MAX_INPUT_ENTRIES
+from growkit.pipeline.examples import describe_call, describe_tensor
 from growkit.pipeline.new_entries import Slabs, slabs_of
 from growkit.steps import Plan, decode_plan
-from growkit.trace.example import Example
 
 _ATTRIBUTE = "_growkit_history"
 
@@ -43,56 +39,13 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class InputSpec:
-    keyword: str | None
-    shape: list[int]
-    is_float: bool
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.keyword, str | None):
-            raise TypeError(f"{self.keyword!r:.60} is not a keyword")
-        if len(self.shape) > 64 or not all(type(size) is int and 0 <= size < 2**31 for size in self.shape):
-            raise TypeError(f"{self.shape!r:.60} is not a shape")
-
-
-def describe_inputs(example: Example) -> list[InputSpec] | None:
-    """Shapes are enough to make an example again only if every argument is a tensor."""
-    named = [*((None, value) for value in example.args), *example.kwargs.items()]
-    if example.method != "forward" or not all(isinstance(value, torch.Tensor) for _, value in named):
-        return None
-    return [InputSpec(keyword, list(value.shape), value.is_floating_point()) for keyword, value in named]
-
-
-def make_inputs(specs: list[InputSpec]) -> Example:
-    if (entries := sum(math.prod(spec.shape) for spec in specs)) > MAX_INPUT_ENTRIES:
-        raise RequestError(
-            f"an example input of {entries:,} numbers is past the limit of {MAX_INPUT_ENTRIES:,}; "
-            "give a smaller --input-shape"
-        )
-    generator = torch.Generator().manual_seed(0)
-    # Zero and one are valid as token ids and as mask entries alike.
-    tensors = [
-        torch.randn(spec.shape, generator=generator)
-        if spec.is_float
-        else torch.randint(2, spec.shape, generator=generator)
-        for spec in specs
-    ]
-    named = list(zip(specs, tensors, strict=True))
-    return Example(
-        tuple(t for s, t in named if s.keyword is None), {s.keyword: t for s, t in named if s.keyword}
-    )
-
-
-@dataclass(frozen=True)
 class History:
     architecture: Architecture | None = None
     # The architecture is known to rebuild this model, and not merely suggested by its class.
     confirmed: bool = False
     plans: tuple[Plan, ...] = ()
-    # The inputs of the model before its first step.
-    inputs: list[InputSpec] | None = None
     report: dict[str, Any] | None = None
-    # Every way of calling the model that a growth was given, as `describe_examples` writes them.
+    # Every way of calling the model that a growth was given, the latest first, at today's size.
     examples: list[Any] = field(default_factory=list)
     # The entries that the last growth added.
     new: Slabs = field(default_factory=dict)
@@ -111,7 +64,6 @@ class History:
         return {
             "architecture": self.architecture and asdict(self.architecture),
             "steps": [plan.encode() for plan in self.plans],
-            "inputs": self.inputs and [asdict(spec) for spec in self.inputs],
             "examples": self.examples,
             "new": self.new,
             "last_count": self.last_count,
@@ -119,11 +71,12 @@ class History:
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> History:
+        plans = tuple(decode_plan(plan) for plan in data["steps"])
+        data = _from_version_2(data, plans) if "inputs" in data else data
         return History(
             Architecture(**data["architecture"]) if data["architecture"] else None,
             data.get("confirmed", True),
-            tuple(decode_plan(plan) for plan in data["steps"]),
-            [InputSpec(**spec) for spec in data["inputs"] or ()] or None,
+            plans,
             data.get("report"),
             list(data.get("examples", ())),
             dict(data.get("new", ())),
@@ -134,6 +87,18 @@ class History:
         vars(model)[_ATTRIBUTE] = json.dumps(
             {**self.to_dict(), "confirmed": self.confirmed, "report": self.report}
         )
+
+
+def _from_version_2(data: dict[str, Any], plans: tuple[Plan, ...]) -> dict[str, Any]:
+    """Migrate the `inputs` of versions 1 and 2, which are the shapes of one example before any growth."""
+    if data.get("examples") or not data["inputs"]:
+        return data
+    tensors = [describe_tensor(spec["shape"], spec["is_float"]) for spec in data["inputs"]]
+    for place, growth in (item for plan in plans for item in plan.change.inputs.items()):
+        tensors[place]["shape"] = list(growth.new_shape(tuple(tensors[place]["shape"])))
+    named = list(zip((spec["keyword"] for spec in data["inputs"]), tensors, strict=True))
+    call = describe_call([t for key, t in named if not key], {key: t for key, t in named if key})
+    return data | {"examples": [call]}
 
 
 def history_of(model: nn.Module) -> History | None:

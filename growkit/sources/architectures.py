@@ -93,5 +93,5 @@ def with_classes(model: nn.Module, num_classes: int, seed: int = 0) -> nn.Module
     swap_tensors(
         fresh, {n: t.detach().clone() for n, t in old.items() if n in new and new[n].shape == t.shape}
     )
-    History(architecture, confirmed=True, inputs=history.inputs).attach(fresh)
+    History(architecture, confirmed=True, examples=history.examples).attach(fresh)
     return fresh

@@ -7,8 +7,8 @@ plans are made again for this model, and have to move the stored tensors just as
 from torch import nn
 
 from growkit.errors import CheckpointError
-from growkit.pipeline.history import History, make_inputs
-from growkit.sources.examples import example_for
+from growkit.pipeline.history import History
+from growkit.sources.examples import example_for, examples_before
 from growkit.sources.replay import replay
 from growkit.steps import Plan
 from growkit.verify.reference import widen_example
@@ -16,10 +16,9 @@ from growkit.verify.reference import widen_example
 
 def replanned(model: nn.Module, history: History, stored: int) -> tuple[Plan, ...]:
     """Resize the model in place, and return the plans that did it."""
-    example = make_inputs(history.inputs) if history.inputs else example_for(model)
-    weight, plans = next(model.parameters()), []
+    example = next(iter(examples_before(history, model, history.plans)), None) or example_for(model)
+    plans = []
     for plan in history.plans:
-        example = example.to(weight.dtype).map(lambda tensor: tensor.to(weight.device))
         planned = plan.replanned(model, example)
         if any(planned.change.tensors.get(key) != plan.change.tensors.get(key) for key in model.state_dict()):
             raise CheckpointError(

@@ -258,5 +258,7 @@ def restore(
     if plans:
         watch_optimizers()  # A state that was saved just after the growth may be loaded next.
     confirmed = built_as is not None or own.confirmed
-    history = replace(stored if record.class_name else own, inputs=stored.inputs or own.inputs, report=None)
+    history = replace(
+        stored if record.class_name else own, examples=stored.examples or own.examples, report=None
+    )
     replace(history, architecture=architecture, confirmed=confirmed, plans=(*own.plans, *plans)).attach(model)

@@ -12,7 +12,7 @@ import torch
 from growkit.errors import CheckpointError, first_line
 from growkit.limits import MAX_METADATA_BYTES, MAX_STEPS
 
-VERSION = 2
+VERSION = 3
 EXTRAS_PREFIX = "growkit.extra/"
 _OPTIONAL = ("edits", "weightless")
 

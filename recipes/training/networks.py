@@ -10,7 +10,8 @@ from torch import nn
 
 from growkit.api.grow import expand
 from growkit.errors import first_line
-from growkit.pipeline.history import Architecture, History, InputSpec, history_of
+from growkit.pipeline.examples import describe_call, describe_tensor
+from growkit.pipeline.history import Architecture, History, history_of
 from growkit.pipeline.recognition import suggest_architecture
 from growkit.sources.architectures import build, with_classes
 
@@ -36,7 +37,9 @@ def build_network(config: Config, example: torch.Tensor, scenario: Scenario) -> 
     size = {"inputs": example[0].numel()} if config.model == "mlp" else {"in_channels": example.shape[1]}
     options = {**size, "num_classes": len(scenario.classes), "width": config.width}
     model = build(architecture := Architecture("growkit", config.model, options), seed=config.seed)
-    History(architecture, confirmed=True, inputs=[InputSpec(None, list(example.shape), True)]).attach(model)
+    History(architecture, confirmed=True, examples=[describe_call([describe_tensor(example.shape)])]).attach(
+        model
+    )
     return model
 
 

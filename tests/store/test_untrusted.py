@@ -50,8 +50,8 @@ def forge(folder, name, data=None, **entries):
 
 
 def test_a_newer_version_is_refused(tmp_path):
-    with pytest.raises(growkit.GrowkitError, match=r"version 3.*upgrade"):
-        growkit.load(forge(tmp_path, "resnet-v1", **{"growkit.version": "3"}))
+    with pytest.raises(growkit.GrowkitError, match=r"version 4.*upgrade"):
+        growkit.load(forge(tmp_path, "resnet-v1", **{"growkit.version": "4"}))
 
 
 def places(value, path=()):
