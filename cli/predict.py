@@ -27,13 +27,13 @@ def predict(
 ) -> None:
     """Label images with MODEL, a file that `growkit learn` wrote. Folders are searched in depth."""
     from growkit.recipes.config.files import write_text
-    from growkit.recipes.learning.outputs import check_table
     from growkit.recipes.learning.predict import Prediction, find_files, predictions
     from growkit.recipes.learning.scorer import open_scorer
+    from growkit.recipes.outputs import check_replaceable
 
     files, is_file, skipped = find_files(paths), csv not in (None, Path("-")), dict[str, str]()
     if csv and is_file:
-        check_table(csv, [model, *files])
+        check_replaceable(csv, "path,label,score\r\n", "a table of predictions")
     scorer = open_scorer(model, architecture)
     if not scorer.calibrated:
         click.echo("Note: this model's scores are not calibrated.", err=True)

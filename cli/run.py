@@ -92,4 +92,6 @@ def run(scenario: str | None, out: Path | None, resume: bool, **flags: Any) -> N
     with progress_lines(is_shown=is_first) as progress:
         result = execute(config, folder, resume, progress)
     if is_first:
+        if copies := result.get("copies_dropped"):
+            click.echo(f"{copies:,} copies were left out, so that no image is both learned and scored.")
         click.echo(f"{as_text(group_runs([result]))}Wrote {folder}")

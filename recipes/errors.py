@@ -1,4 +1,8 @@
-"""The refusals of a run."""
+"""The refusals of runs and lessons."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from growkit.errors import GrowkitError
 
@@ -17,3 +21,24 @@ class RunError(GrowkitError):
 
 class DivergedError(RunError):
     """The loss or the weights are no longer finite."""
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether the error, or one that caused it, is a failed allocation."""
+    if error is None:
+        return False
+    is_torchs = isinstance(error, RuntimeError) and re.search(
+        "allocate memory|out of memory|bad_alloc", str(error)
+    )
+    return isinstance(error, MemoryError) or bool(is_torchs) or is_out_of_memory(error.__cause__)
+
+
+@contextmanager
+def naming_lack_of_memory() -> Iterator[None]:
+    """Say that the memory ran out, whatever the failed step would have blamed."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError("the memory ran out; free some, or use a smaller model or smaller images") from error

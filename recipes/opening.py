@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from growkit.recipes.errors import ConfigError
 from growkit.recipes.images.preprocessing import Preprocessing, preprocessing_of
 from pydantic import BaseModel
 from torch import nn
@@ -28,6 +29,8 @@ class Start(BaseModel):
 
     classes: list[str] = []
     preprocessing: Preprocessing | None = None
+    # In a run's config.json: of the weights that it started from.
+    checksum: int | None = None
 
 
 class Opened(NamedTuple):
@@ -50,6 +53,10 @@ def open_model(name: PathLike | nn.Module, architecture: Architecture = None) ->
     if UNFINISHED in (notes := source.stored_notes):
         raise CheckpointError(f"{name} is an unfinished lesson; repeat its command to finish it")
     kind, core = kind_in(notes), core_of(source.model)
+    if _takes_no_images(core):
+        raise ConfigError(
+            f"{type(core).__name__} does not take images, and this command is for image classifiers only"
+        )
     if note := (run_note.attached(core) | notes).get(run_note.NOTE):
         with refusing(CheckpointError, "the model's classes or its preprocessing are damaged"):
             start = Start.model_validate(note)
@@ -58,6 +65,12 @@ def open_model(name: PathLike | nn.Module, architecture: Architecture = None) ->
         start = Start(preprocessing=None if kind else preprocessing_of(core, folder))
     model = READERS[kind](source.model, source.extras, notes) if kind else source.model
     return Opened(model, start, kind, source.notes)
+
+
+def _takes_no_images(model: nn.Module) -> bool:
+    """Whether the model says that it reads something else, as transformers' models for text and speech do."""
+    inputs = {getattr(module, "main_input_name", None) for module in model.modules()} - {None}
+    return bool(inputs) and "pixel_values" not in inputs
 
 
 def _by_name(name: str) -> nn.Module | str:

@@ -10,7 +10,7 @@ from growkit.recipes.errors import ConfigError, RunError
 
 from growkit.store.files import atomic
 
-VERSION = 2
+VERSION = 3
 
 
 def read_text(path: Path, error: type[Exception]) -> str:

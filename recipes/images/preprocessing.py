@@ -1,15 +1,15 @@
 """How a pretrained model wants its images: the size, the crop and the normalisation."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import torch
 from growkit.recipes.errors import ConfigError
-from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field
 from torch import nn
 
 from growkit.errors import refusing
+from growkit.integrations import image_settings
 from growkit.integrations.libraries import is_from
 from growkit.pipeline.history import history_of
 from growkit.pipeline.recognition import suggest_architecture
@@ -34,6 +34,9 @@ class Preprocessing(BaseModel):
     # Whether that share of each side is squeezed into the square, which changes the image's proportions.
     squeeze: bool = False
     bgr: bool = False
+    # For images of more than 8 bits, the values that become black and white. "image" finds them in each
+    # image; "type" takes 0 and 65,535, or 1 for floats, as the files that were stored without this entry do.
+    levels: tuple[_Finite, _Finite] | Literal["image", "type"] = "type"
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
         """From N×3×H×W RGB values in [0, 1] to the model's input."""
@@ -75,65 +78,12 @@ def preprocessing_of(model: nn.Module, folder: Path | None = None) -> Preprocess
     A model of the user's own can state it as timm's do, in an attribute `pretrained_cfg`.
     """
     with refusing(ConfigError, "can't use the model's preprocessing settings"):
-        if is_from(model, "transformers") and folder and (folder / "preprocessor_config.json").is_file():
-            return _of_processor(folder)
-        if settings := getattr(model, "pretrained_cfg", None):
-            return _of_timm(dict(settings))
-        return _of_torchvision(model) if is_from(model, "torchvision") else None
-
-
-def _of_timm(settings: dict[str, Any]) -> Preprocessing:
-    channels, height, _ = settings.get("input_size", (3, 224, 224))
-    stated: dict[str, Any] = {
-        key: settings[key] for key in ("mean", "std", "interpolation") if key in settings
-    }
-    if channels == 1:
-        stated = {"mean": (0.449,), "std": (0.226,)} | stated
-    crop, squeeze = min(settings.get("crop_pct") or 0.875, 1), settings.get("crop_mode") == "squash"
-    return Preprocessing(size=height, crop=crop, squeeze=squeeze, **stated)
-
-
-def _of_torchvision(model: nn.Module) -> Preprocessing | None:
-    from torchvision.models import get_model_weights
-
-    history = history_of(model)
-    architecture = (history and history.architecture) or suggest_architecture(model)
-    weights = architecture and getattr(get_model_weights(architecture.name), "DEFAULT", None)
-    transform = weights.transforms() if weights else None
-    if transform is None or not hasattr(transform, "crop_size"):
-        return None
-    return Preprocessing(
-        size=transform.crop_size[0],
-        mean=transform.mean,
-        std=transform.std,
-        interpolation=transform.interpolation.value,
-        crop=min(transform.crop_size[0] / transform.resize_size[0], 1),
-    )
-
-
-def _of_processor(folder: Path) -> Preprocessing:
-    """Processors rescale, offset and reorder in many ways, so the map is read off two plain images."""
-    from transformers import AutoImageProcessor
-
-    processor = AutoImageProcessor.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    plain = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
-    pixels = processor(images=plain, return_tensors="pt")["pixel_values"].double()
-    size = pixels.shape[-1]
-    black, white, red = pixels[..., pixels.shape[-2] // 2, size // 2]
-    std = 1 / (white - black)
-    sides = {key: value for key, value in dict(processor.size).items() if value}
-    crop, squeeze = size / sides.get("shortest_edge", sides.get("width", size)), "width" in sides
-    if stated := getattr(processor, "crop_pct", None):
-        # ConvNeXt's processor squeezes from 384 pixels on.
-        crop, squeeze = (stated, False) if size < 384 else (1, True)
-    resample = getattr(processor, "resample", None)
-    value = getattr(resample, "value", 2 if resample is None else resample)
-    return Preprocessing(
-        size=size,
-        mean=(-black * std).round(decimals=5).tolist(),
-        std=std.round(decimals=5).tolist(),
-        interpolation=value if isinstance(value, str) else Image.Resampling(value).name.lower(),  # type: ignore[arg-type]
-        crop=min(crop, 1),
-        squeeze=squeeze,
-        bgr=len(red) == 3 and bool(red[0] == black[0]),
-    )
+        stated = None
+        if is_from(model, "transformers") and folder and image_settings.has_processor(folder):
+            stated = image_settings.of_processor(folder)
+        elif getattr(model, "pretrained_cfg", None):
+            stated = image_settings.of_timm(model)
+        elif is_from(model, "torchvision"):
+            architecture = getattr(history_of(model), "architecture", None) or suggest_architecture(model)
+            stated = image_settings.of_torchvision(architecture.name) if architecture else None
+        return Preprocessing(**stated) if stated else None

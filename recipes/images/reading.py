@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from growkit.recipes.errors import DataError
+from growkit.recipes.errors import DataError, is_out_of_memory
+from growkit.recipes.images import depth
 from growkit.recipes.images.preprocessing import Preprocessing
 from PIL import Image, ImageOps
 
-from growkit.errors import refusing
+from growkit.errors import Attempt, refusing
 from growkit.limits import free_memory
 
 
@@ -34,7 +35,7 @@ def read_images(
         try:
             images[index] = read_image(paths[index], preprocessing).transpose(2, 0, 1)
         except DataError as error:
-            if skipped is None:
+            if skipped is None or is_out_of_memory(error):
                 raise
             skipped[str(paths[index])] = str(error)
             return False
@@ -47,26 +48,41 @@ def read_images(
 
 def read_image(path: Path, preprocessing: Preprocessing) -> np.ndarray:
     """Read one file as S×S×3 bytes. An image of that size is taken as it is."""
-    # Pillow's decoders raise many kinds of error on a damaged file.
-    with refusing(DataError, f"can't read the image {path}"), Image.open(path) as file:
+    # Pillow's decoders raise many kinds of error on a damaged file. Given a path, it garbles a turned TIFF.
+    with (
+        refusing(DataError, f"can't read the image {path}"),
+        open(path, "rb") as stream,
+        Image.open(stream) as file,
+    ):
         # JPEG can be decoded at a fraction of its size, which is several times faster.
         file.draft(None, (math.ceil(2 * preprocessing.size / preprocessing.crop),) * 2)
-        return np.array(fit(_rgb(ImageOps.exif_transpose(file)), preprocessing))
+        image = _in_8_bits(file, path, preprocessing)
+        # A picture is sound though its EXIF is not.
+        with Attempt(f"turning {path} as its EXIF says"):
+            if image is not file:
+                image.info["exif"] = file.getexif().tobytes()
+            image = ImageOps.exif_transpose(image)
+        # Converting would show the colours that lie hidden under transparency.
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return np.array(fit(image.convert("RGB"), preprocessing))
 
 
-def _rgb(image: Image.Image) -> Image.Image:
-    """Pillow would clip deep images at 255, and show the colours that lie hidden under transparency."""
-    if image.mode.startswith(("I", "F")):
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        values = values * 255 if image.mode == "F" else values // 257
-        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def _in_8_bits(file: Image.Image, path: Path, preprocessing: Preprocessing) -> Image.Image:
+    """Decode the file. Pillow would clip a deep image at 255."""
+    if preprocessing.levels != "type":
+        if (values := depth.deep_values(file, path)) is not None:
+            return Image.fromarray(depth.as_bytes(values, preprocessing.levels))
+    elif file.mode.startswith(("I", "F")):
+        values = np.nan_to_num(np.asarray(file, np.float32))
+        values = values * 255 if file.mode == "F" else values // 257
+        return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    file.load()
+    return file
 
 
 def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
-    """The central square at the model's size. No border is cut off only for the rest to be enlarged."""
+    """Cut out the central square at the model's size. No border is lost for the rest to be enlarged."""
     size = preprocessing.size
     sides = image.size if preprocessing.squeeze else (min(image.size),) * 2
     width, height = (max(round(side * preprocessing.crop), min(side, size)) for side in sides)

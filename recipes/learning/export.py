@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from growkit.recipes.learning.outputs import check_output
+from growkit.recipes.errors import naming_lack_of_memory
 from growkit.recipes.learning.scorer import Scorer, open_scorer
 from growkit.recipes.opening import Architecture
+from growkit.recipes.outputs import check_output
 from torch import nn
 
 from growkit.errors import CheckpointError, RequestError, VerificationError, refusing
@@ -25,6 +26,7 @@ _TOLERANCE = 2e-3
 _MAX_BYTES = 2**31 - 2**24
 
 
+@naming_lack_of_memory()
 def export(
     model: PathLike | nn.Module, out: PathLike, *, architecture: Architecture = None, force: bool = False
 ) -> float:
@@ -49,7 +51,7 @@ def export(
         )
     with refusing(CheckpointError, "torch can't export this model to ONNX"), _quietly():
         graph = _converted(scorer)
-    with atomic(out) as file:
+    with atomic(out, overwrite=force) as file:
         file.write_bytes(graph.SerializeToString())
         return _checked(scorer, file)
 
@@ -73,6 +75,8 @@ def _probes(count: int, side: int) -> torch.Tensor:
 
 
 def _converted(scorer: Scorer) -> Any:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
     announce("Converting to ONNX")
     with torch.no_grad():
         program = torch.onnx.export(
@@ -85,11 +89,12 @@ def _converted(scorer: Scorer) -> Any:
             verbose=False,
         )
     assert program is not None
+    # The metadata has stack traces, with the paths of the machine that exported.
+    ClearMetadataAndDocStringPass()(program.model)
     graph = program.model_proto
-    for node in graph.graph.node:
-        # Stack traces, with the paths of the machine that exported.
-        del node.metadata_props[:]
-    preprocessing = scorer.preprocessing.model_dump(include={"size", "interpolation", "crop", "squeeze"})
+    preprocessing = scorer.preprocessing.model_dump(
+        include={"size", "interpolation", "crop", "squeeze", "levels"}
+    )
     for key, value in {"classes": scorer.classes, "resize": preprocessing}.items():
         graph.metadata_props.add(key=key, value=json.dumps(value))
     return graph

@@ -10,13 +10,13 @@ from growkit.recipes.learning.classifier import Classifier
 from growkit.recipes.learning.extraction import Examples, fastest_machine
 from growkit.recipes.learning.folders import Photos, find_photos
 from growkit.recipes.learning.lesson import Position, accumulate_features, fit_head
-from growkit.recipes.learning.outputs import check_output
 from growkit.recipes.learning.report import LessonReport, images_by_class, report_of
 from growkit.recipes.learning.resuming import Unfinished
 from growkit.recipes.learning.start import backbone_of, new_classifier, usual_preprocessing
 from growkit.recipes.learning.storage import restore
 from growkit.recipes.learning.variants import DEFAULT_METHOD, METHODS
 from growkit.recipes.opening import Architecture, open_model
+from growkit.recipes.outputs import check_output
 from growkit.recipes.training.machine import device_named
 from torch import nn
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from growkit.recipes.config.files import write_text
 from growkit.recipes.config.shared import INCIDENTAL
-from growkit.recipes.errors import DivergedError
+from growkit.recipes.errors import DivergedError, RunError
 from growkit.recipes.paper.experiments import Experiment, Settings
 from growkit.recipes.reporting.results import Result, read_file
 from growkit.recipes.training.configuration import resolve, used_keys
@@ -108,8 +108,13 @@ class Reproduction:
                 tunings[method] = self._tune(experiment, method)
             settings = _settings(experiment, label, seed, tunings[method])
             if result := self._run(settings, self.out / experiment.key / f"{_slug(label)}-seed{seed}"):
+                if any(run.get("data") not in (None, result.get("data")) for run in done.values()):
+                    raise RunError(f"{file} has results on other data; choose another --out")
                 # Where the data lay says nothing about the result.
                 config = {**result["config"], "data_dir": None}
+                if any("data" not in run for run in done.values()):
+                    # The earlier seeds have no checksum, and must still share a row with this one.
+                    result.pop("data", None)
                 done[label, seed] = {**_rounded(result), "config": config, "tuning": tunings[method]}
                 lines = (json.dumps(done[key], separators=(",", ":")) for key in wanted if key in done)
                 write_text(file, "".join(f"{line}\n" for line in lines))

@@ -1,10 +1,12 @@
 """The results pages, written from the result files of `growkit reproduce` and from nothing else."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from growkit.recipes.config.files import write_text
 from growkit.recipes.errors import RunError
+from growkit.recipes.outputs import check_replaceable
 from growkit.recipes.paper.claims import CLAIMS, Rows, overall, published
 from growkit.recipes.paper.experiments import Experiment, experiments
 from growkit.recipes.reporting import plots
@@ -111,6 +113,13 @@ def write_results_page(folder: Path, size: str) -> Path:
     found = {key: rows for key, file in files.items() if file.exists() and (rows := rows_of(read_file(file)))}
     if not found:
         raise RunError(f"{folder / 'results'} has no result files of the {size} experiments")
+    titles = {
+        folder / "results.md": r"Results\n\n.*\n?.*Growth-Induced",
+        folder / "results/claims.md": "Evidence",
+    }
+    titles |= {files[item.key].with_suffix(".md"): re.escape(item.title) for item in experiments(size)}
+    for page, title in titles.items():
+        check_replaceable(page, f"# {title}", "a page of growkit reproduce")
     verdicts, evidence = _claims({key: {row.label: row for row in rows} for key, rows in found.items()})
     write_text(folder / "results" / "claims.md", evidence)
     lines = []

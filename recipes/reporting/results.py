@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -62,13 +63,17 @@ def _checked(result: Result, where: object) -> Result:
 
 def read_file(path: Path) -> list[Result]:
     if path.suffix != ".jsonl":
-        return [_checked(read_json(path), path)]
+        result, settings = _checked(read_json(path), path), path.with_name("config.json")
+        # Up to version 2, the checksum of the data is in config.json alone.
+        if "data" not in result and settings.is_file():
+            result["data"] = read_json(settings).get("data")
+        return [result]
     lines = {f"line {n} of {path}": line for n, line in enumerate(read_text(path, RunError).split("\n"), 1)}
     return [_checked(parse_versioned(line, where), where) for where, line in lines.items() if line.strip()]
 
 
 def read_results(paths: Iterable[Path]) -> list[Result]:
-    """From run folders, folders of them, result.json files, and the .jsonl files of `growkit reproduce`."""
+    """Read run folders, folders of them, result.json files, and the .jsonl files of `growkit reproduce`."""
     files: dict[str, Path] = {}
     for path in paths:
         found = sorted(path.rglob("result.json")) if path.is_dir() else [path]
@@ -86,7 +91,7 @@ def _usual_label(config: dict[str, Any]) -> str:
 
 
 def _told_apart(labels: list[str], configs: list[dict[str, Any]]) -> list[str]:
-    """Equal labels get the settings in which they differ."""
+    """Add to equal labels the settings in which they differ."""
     distinct = []
     for label, config in zip(labels, configs, strict=True):
         twins = [other for name, other in zip(labels, configs, strict=True) if name == label]
@@ -103,33 +108,50 @@ def _own_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {key: config[key] for key in used_keys(config["method"]) if key not in (*INCIDENTAL, "seed")}
 
 
+def _sources(result: Result) -> dict[str, Any]:
+    """What tells a run's images and its pretrained weights from others of the same name."""
+    data = result.get("data") or result["config"]["data_dir"]
+    return {"data": f"{data:08x}" if type(data) is int else data, "weights": result.get("start")}
+
+
 def rows_of(results: Iterable[Result]) -> list[Row]:
-    alike: dict[str, dict[str, Result]] = defaultdict(dict)
+    """A row for the runs that differ only in their seed."""
+    alike: dict[str, dict[int, Result]] = defaultdict(dict)
     for result in results:
         config = result["config"]
-        runs = alike[repr((_own_settings(config), config["name"]))]
-        # A copy of a run is not another seed.
-        runs[repr((config["seed"], result["accuracy"]))] = result
+        # A copy of a run is not another seed. Nor is a repeat that ended otherwise, which gets its own row.
+        for repeat in count():
+            runs = alike[repr((_own_settings(config), config["name"], _sources(result), repeat))]
+            if (
+                runs.setdefault(config["seed"], {**result, "repeat": repeat})["accuracy"]
+                == result["accuracy"]
+            ):
+                break
     groups = [list(runs.values()) for runs in alike.values()]
-    configs = [runs[0]["config"] for runs in groups]
-    labels = _told_apart(
-        [str(config["name"] or _usual_label(config)) for config in configs], list(map(_own_settings, configs))
-    )
-    return [Row(label, runs) for label, runs in zip(labels, groups, strict=True)]
+    labels = [str(run["config"]["name"] or _usual_label(run["config"])) for run, *_ in groups]
+    settings = [
+        _own_settings(run["config"]) | _sources(run) | {"repeat": run["repeat"]} for run, *_ in groups
+    ]
+    return [Row(label, runs) for label, runs in zip(_told_apart(labels, settings), groups, strict=True)]
+
+
+def _title(result: Result) -> str:
+    config = result["config"]
+    title = f"{config['scenario']}, {len(result['accuracy'])} tasks, {config['model']}"
+    title += ", validation split" * bool(config["validate"])
+    return title + ", scored on training images" * bool(result.get("tested_on_training_images"))
 
 
 def group_runs(results: Iterable[Result]) -> list[Section]:
+    """A section for the runs that faced the same test."""
+
+    def protocol(result: Result) -> dict[str, Any]:
+        return {key: result["config"][key] for key in _PROTOCOL} | _sources(result)
+
     alike: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        protocol = [result["config"][key] for key in _PROTOCOL]
-        alike[repr([protocol, result["task_names"], result.get("classes")])].append(result)
+        alike[repr([protocol(result), result["task_names"], result.get("classes")])].append(result)
     firsts = [runs[0] for runs in alike.values()]
-    titles = [
-        f"{r['config']['scenario']}, {len(r['accuracy'])} tasks, {r['config']['model']}" for r in firsts
-    ]
-    titles = [
-        title + ", validation split" * bool(r["config"]["validate"])
-        for title, r in zip(titles, firsts, strict=True)
-    ]
-    titles = _told_apart(titles, [{key: first["config"][key] for key in _PROTOCOL} for first in firsts])
+    named = [{"data_dir": first["config"]["data_dir"], **protocol(first)} for first in firsts]
+    titles = _told_apart(list(map(_title, firsts)), named)
     return [Section(title, rows_of(runs)) for title, runs in zip(titles, alike.values(), strict=True)]

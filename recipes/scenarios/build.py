@@ -4,11 +4,16 @@ from dataclasses import replace
 
 import torch
 from growkit.recipes.checksums import checksum
+from growkit.recipes.config.files import VERSION
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import ConfigError, DataError
+from growkit.recipes.images.depth import levels_in
+from growkit.recipes.images.files import listing_as
 from growkit.recipes.images.preprocessing import Preprocessing
+from growkit.recipes.images.reading import read_images
 from growkit.recipes.opening import Start, open_model
 from growkit.recipes.scenarios.catalog import SCENARIOS
+from growkit.recipes.scenarios.copies import without_copies
 from growkit.recipes.scenarios.tasks import ImageSet, Scenario, Split, Task
 
 from growkit.apply.tensors import seeded
@@ -20,22 +25,82 @@ _SCALINGS = {
 }
 
 
-def build_scenario(config: Config, start: Start | None = None) -> Scenario:
-    """Read the data and make the tasks. A run that has begun gives `start`, as its model may be gone."""
-    start = start or (open_model(config.model).start if config.is_pretrained else Start())
-    sets, classes = SCENARIOS[config.scenario].read(config)
+def start_of(config: Config) -> Start:
+    """What the run's model brings, with a checksum of its weights."""
+    if not config.is_pretrained:
+        return Start()
+    opened = open_model(config.model)
+    return opened.start.model_copy(update={"checksum": checksum(opened.model.state_dict().values())})
+
+
+def build_scenario(config: Config, start: Start | None = None, version: int = VERSION) -> Scenario:
+    """Read the data and make the tasks.
+
+    A run that has begun gives `start`, as its model may be gone, and the `version` that it began with: up to
+    version 2 copies were kept, and the checksum was that of all decoded images.
+    """
+    start = start or start_of(config)
+    with listing_as(version):
+        sets, classes = SCENARIOS[config.scenario].read(config)
+    data = _checksum(sets)
     # A model's own classes keep their outputs, and new ones follow.
     outputs = start.classes + [name for name in classes if name not in start.classes]
     if len(outputs) < 2:
         raise DataError(f"{config.data_dir} has one class, {classes[0]}; a classifier needs two or more")
     labels = torch.tensor([outputs.index(name) for name in classes])
     sets = [_prepared(source, labels, config.validation) for source in sets]
+    # Unchecked, as a run may have larger images than any pretrained model.
+    reading = Preprocessing.model_construct(size=config.image_size, crop=1, squeeze=True)
+    if version <= 2:
+        data = _checksum(sets := [_decoded(source, reading) for source in sets])
     dealt = _dealt_out(sets, classes, outputs, config)
     if (config.tasks or 0) > len(dealt):
         raise ConfigError(f"{config.tasks} tasks were asked for, and the scenario has {len(dealt)}")
-    tasks = [_task(source, index, config) for index, source in enumerate(dealt[: config.tasks])]
-    data = checksum(t for s in sets for split in (s.train, s.test) for t in (split.images, split.labels))
-    return Scenario(tasks, outputs, start, _preprocessing(config, start, tasks[0].test.images), data)
+    dealt = [_limited(source, index, config) for index, source in enumerate(dealt[: config.tasks])]
+    if version > 2:
+        files = [
+            source.files[key] for source in dealt if source.files for key in source.train.images.tolist()
+        ]
+        known = start.preprocessing.levels if start.classes and start.preprocessing else None
+        reading = reading.model_copy(update={"levels": known or levels_in(files)})
+    tasks = _tasks(dealt, reading, config)
+    tasks, remarks = without_copies(tasks) if version > 2 else (tasks, {})
+    preprocessing = _preprocessing(config, start, tasks[0].unpermuted_test.images)
+    return Scenario(
+        tasks, outputs, start, preprocessing.model_copy(update={"levels": reading.levels}), data, remarks
+    )
+
+
+def _tasks(dealt: list[ImageSet], reading: Preprocessing, config: Config) -> list[Task]:
+    # Permuted tasks share their images, which are decoded once.
+    distinct = {(id(source.train), id(source.test)): source for source in dealt}
+    decoded, tasks = {key: _decoded(source, reading) for key, source in distinct.items()}, []
+    for index, source in enumerate(dealt):
+        images, order = decoded[id(source.train), id(source.test)], None
+        if SCENARIOS[config.scenario].permutes:
+            order = torch.randperm(
+                images.train.images[0, 0].numel(), generator=seeded(config.seed, "permutation", index)
+            )
+        tasks.append(Task(source.name, images.train, images.test, order))
+    return tasks
+
+
+def _checksum(sets: list[ImageSet]) -> int:
+    return checksum(t for s in sets for split in (s.train, s.test) for t in (split.images, split.labels))
+
+
+def _decoded(source: ImageSet, reading: Preprocessing) -> ImageSet:
+    """The set with its images as bytes, at the run's size."""
+
+    def decode(split: Split) -> Split:
+        images, side = split.images, reading.size
+        if source.files:
+            images = read_images([source.files[key] for key in images.tolist()], reading)[0]
+        elif side and images.shape[2:] != (side, side):
+            images = torch.nn.functional.interpolate(images, (side, side), mode="bilinear", antialias=True)
+        return Split(images.contiguous(), split.labels)
+
+    return replace(source, train=decode(source.train), test=decode(source.test), files={})
 
 
 def _prepared(source: ImageSet, labels: torch.Tensor, validates: bool) -> ImageSet:
@@ -55,10 +120,8 @@ def _dealt_out(
 
     def of_classes(names: list[str]) -> ImageSet:
         wanted = torch.tensor([outputs.index(name) for name in names])
-        return ImageSet(
-            ", ".join(names),
-            *(s[torch.isin(s.labels, wanted).nonzero()[:, 0]] for s in (first.train, first.test)),
-        )
+        train, test = (s[torch.isin(s.labels, wanted).nonzero()[:, 0]] for s in (first.train, first.test))
+        return replace(first, name=", ".join(names), train=train, test=test)
 
     if entry.permutes:
         return [replace(first, name=f"permutation {index + 1}") for index in range(config.tasks or 12)]
@@ -88,19 +151,17 @@ def _names(group: str, classes: list[str]) -> list[str]:
     return [known[word] for word in words]
 
 
-def _task(source: ImageSet, index: int, config: Config) -> Task:
+def _limited(source: ImageSet, index: int, config: Config) -> ImageSet:
+    """A task's images, cut down to `train_size` and `test_size`."""
+
     def limited(split: Split, limit: int | None, part: str) -> Split:
         order = torch.randperm(len(split), generator=seeded(config.seed, part, index))
         return split if limit is None or limit >= len(split) else split[order[:limit].sort().values]
 
     if len(source.train) < 2 or not len(source.test):
         raise DataError(f"task {source.name!r} needs at least two training images and one test image")
-    train, test = (
-        limited(source.train, config.train_size, "train"),
-        limited(source.test, config.test_size, "test"),
-    )
-    order = torch.randperm(train.images[0, 0].numel(), generator=seeded(config.seed, "permutation", index))
-    return Task(source.name, train, test, order if SCENARIOS[config.scenario].permutes else None)
+    train = limited(source.train, config.train_size, "train")
+    return replace(source, train=train, test=limited(source.test, config.test_size, "test"))
 
 
 def _preprocessing(config: Config, start: Start, images: torch.Tensor) -> Preprocessing:

@@ -10,19 +10,20 @@ from growkit.recipes.errors import DataError
 from growkit.recipes.images.files import (
     class_name,
     entries,
+    file_key,
     images_under,
     is_image,
+    lists_as_version_2,
     natural,
     splits,
     subfolders,
 )
-from growkit.recipes.images.preprocessing import Preprocessing
-from growkit.recipes.images.reading import read_images
 from growkit.recipes.scenarios.tasks import ImageSet, Split
 
 from growkit.apply.tensors import seeded
 
-Labelled = list[tuple[Path, int]]
+# Each file's hash, path and label.
+Labelled = list[tuple[int, Path, int]]
 _FRESHSTALE = ("apple", "orange", "banana", "tomato", "capsicum", "bitter_gourd")
 
 
@@ -41,34 +42,37 @@ def listed(config: Config, usual: Sequence[str]) -> list[str]:
     return names if config.groups or len(names) == 1 else names[: config.tasks]
 
 
-def image_set(name: str, train: Labelled, test: Labelled, config: Config) -> ImageSet:
-    # Unchecked, as a run may have larger images than any pretrained model.
-    whole = Preprocessing.model_construct(size=config.image_size, crop=1, squeeze=True)
-    parts = (zip(*files, strict=True) for files in (train, test))
-    return ImageSet(
-        name, *(Split(read_images(paths, whole)[0], torch.tensor(labels)) for paths, labels in parts)
-    )
+def image_set(name: str, train: Labelled, test: Labelled) -> ImageSet:
+    """A set of files, which are not decoded until the run knows which it uses."""
+    parts = [torch.tensor([(key, label) for key, _, label in files]) for files in (train, test)]
+    files = {key: path for key, path, _ in (*train, *test)}
+    return ImageSet(name, Split(*parts[0].T), Split(*parts[1].T), files=files)
 
 
 def _labelled(folder: Path, label: int) -> Labelled:
     if not (found := images_under(folder)):
         raise DataError(f"{folder} has no images; add some or remove the folder")
-    return [(file, label) for file in found]
+    return [(file_key(file), file, label) for file in found]
 
 
-def _with_fifth_held_out(name: str, classes: dict[Path, int], config: Config) -> ImageSet:
+def _with_fifth_held_out(name: str, classes: dict[Path, int]) -> ImageSet:
     """A set that has no test images of its own. The same are held out whatever the run's seed."""
     train, test = [], []
     for folder, label in classes.items():
         if len(files := _labelled(folder, label)) < 2:
             raise DataError(f"{folder} has one image, and a class needs one to train on and one to test on")
+        if (
+            len(distinct := {key: (key, path, label) for key, path, _ in files}) > 1
+            and not lists_as_version_2()
+        ):
+            files = list(distinct.values())
         tested = set(torch.randperm(len(files), generator=seeded("test"))[: max(1, len(files) // 5)].tolist())
         train += [file for row, file in enumerate(files) if row not in tested]
         test += [files[row] for row in sorted(tested)]
-    return image_set(name, train, test, config)
+    return image_set(name, train, test)
 
 
-def read_sets(folders: Sequence[Path], config: Config) -> tuple[list[ImageSet], list[str]]:
+def read_sets(folders: Sequence[Path]) -> tuple[list[ImageSet], list[str]]:
     """Read folders of class folders. A class name means the same class in every set."""
     parts = [splits(folder) for folder in folders]
     classes = sorted({class_name(path) for train, _ in parts for path in subfolders(train)}, key=natural)
@@ -82,11 +86,11 @@ def read_sets(folders: Sequence[Path], config: Config) -> tuple[list[ImageSet], 
 
     def read(folder: Path, train: Path, test: Path | None) -> ImageSet:
         if test is None:
-            return _with_fifth_held_out(folder.name, labels(train), config)
+            return _with_fifth_held_out(folder.name, labels(train))
         files = [
             [file for item in labels(part).items() for file in _labelled(*item)] for part in (train, test)
         ]
-        return image_set(folder.name, files[0], files[1], config)
+        return image_set(folder.name, files[0], files[1])
 
     return [read(folder, *part) for folder, part in zip(folders, parts, strict=True)], classes
 
@@ -96,8 +100,8 @@ def read_folders(config: Config) -> tuple[list[ImageSet], list[str]]:
     children = subfolders(root := data_root(config))
     holds_classes = all(any(map(is_image, entries(c))) or not subfolders(c) for c in children)
     if not config.folders and (splits(root)[0] != root or holds_classes):
-        return read_sets([root], config)
-    sets, classes = read_sets([root / name for name in listed(config, [c.name for c in children])], config)
+        return read_sets([root])
+    sets, classes = read_sets([root / name for name in listed(config, [c.name for c in children])])
     return [replace(source, is_task=True) for source in sets], classes
 
 
@@ -105,6 +109,6 @@ def read_freshstale(config: Config) -> tuple[list[ImageSet], list[str]]:
     """For each fruit or vegetable, tell fresh from stale."""
     root, classes = data_root(config, "FreshStale"), ["fresh", "stale"]
     return [
-        _with_fifth_held_out(kind, {root / f"{name}_{kind}": n for n, name in enumerate(classes)}, config)
+        _with_fifth_held_out(kind, {root / f"{name}_{kind}": n for n, name in enumerate(classes)})
         for kind in listed(config, _FRESHSTALE)
     ], classes

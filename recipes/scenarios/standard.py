@@ -34,12 +34,6 @@ def _read_idx(path: Path, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
         return read(str(path))
 
 
-def _resized(images: torch.Tensor, side: int | None) -> torch.Tensor:
-    if side is None or images.shape[2:] == (side, side):
-        return images
-    return torch.nn.functional.interpolate(images, (side, side), mode="bilinear", antialias=True).contiguous()
-
-
 def read_mnist(config: Config) -> tuple[list[ImageSet], list[str]]:
     name = "FashionMNIST" if "fashion" in config.scenario else "MNIST"
     root = Path(config.data_dir or _download(name))
@@ -55,7 +49,7 @@ def read_mnist(config: Config) -> tuple[list[ImageSet], list[str]]:
         labels = _read_idx(folder / f"{part}-labels-idx1-ubyte", datasets.mnist.read_label_file)
         if len(images) != len(labels) or labels.max() > 9:
             raise DataError(f"the {part} labels in {folder} do not belong to its {len(images)} images")
-        splits.append(Split(_resized(images[:, None], config.image_size), labels))
+        splits.append(Split(images[:, None], labels))
     return [ImageSet(name, splits[0], splits[1])], [str(digit) for digit in range(10)]
 
 
@@ -73,12 +67,9 @@ def read_cifar(config: Config) -> tuple[list[ImageSet], list[str]]:
                 f"{name} is not in {root}: expected {kind.base_folder}, or train and test folders of "
                 f"{count} classes' images; unpack any archive first"
             )
-        return read_sets((fitting or places)[:1], config)
+        return read_sets((fitting or places)[:1])
     with refusing(DataError, f"the {name} files in {root} are incomplete or damaged; download them again"):
         parts = [kind(root, train=train) for train in (True, False)]
     images = [torch.from_numpy(part.data).permute(0, 3, 1, 2).contiguous() for part in parts]
-    splits = [
-        Split(_resized(x, config.image_size), torch.tensor(p.targets))
-        for x, p in zip(images, parts, strict=True)
-    ]
+    splits = [Split(x, torch.tensor(p.targets)) for x, p in zip(images, parts, strict=True)]
     return [ImageSet(name, splits[0], splits[1])], parts[0].classes

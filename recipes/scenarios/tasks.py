@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from growkit.recipes.images.preprocessing import Preprocessing
@@ -12,7 +13,7 @@ from growkit.recipes.opening import Start
 
 @dataclass(frozen=True)
 class Split:
-    # uint8, as (images, channels, height, width).
+    # uint8, as (images, channels, height, width). Until a set of files is decoded, each file's hash.
     images: torch.Tensor
     labels: torch.Tensor
 
@@ -30,6 +31,8 @@ class ImageSet:
     test: Split
     # Whether the user has made it a task, by a folder of its own.
     is_task: bool = False
+    # For a set of files: each by its hash.
+    files: dict[int, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,3 +72,5 @@ class Scenario:
     preprocessing: Preprocessing
     # Of the data, so that a run is never continued or scored on other images unawares.
     checksum: int
+    # What result.json says of images that were copies.
+    remarks: dict[str, int | bool]

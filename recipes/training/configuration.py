@@ -1,5 +1,6 @@
 """From what the user wrote, or a run stored, to a whole and checked Config."""
 
+import os
 import pkgutil
 from collections.abc import Mapping
 from functools import cache
@@ -63,7 +64,7 @@ def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
         elif key in ("data_dir", "model") and isinstance(value, str):
             path = Path(value).expanduser()
             if key == "data_dir" or (value not in OWN_MODELS and path.exists()):
-                given[key] = str(path.absolute())
+                given[key] = os.path.abspath(path)
         elif isinstance(value, dict):
             raise ConfigError(f"unknown setting {key!r}; settings stand at the top, in no [table]")
     return given

@@ -1,6 +1,7 @@
 """Start, continue and score a run."""
 
 import os
+import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,9 @@ from typing import Any
 import torch
 from growkit.recipes.config.files import read_json
 from growkit.recipes.config.shared import Config
-from growkit.recipes.errors import DataError
+from growkit.recipes.errors import DataError, naming_lack_of_memory
 from growkit.recipes.images.preprocessing import Pixels
 from growkit.recipes.opening import open_model
-from growkit.recipes.scenarios.build import build_scenario
 from growkit.recipes.training.configuration import changed, resolve
 from growkit.recipes.training.machine import machine_for
 from growkit.recipes.training.run_folder import RunFolder
@@ -41,6 +41,7 @@ def configure(settings: dict[str, Any], out: Path, resume: bool) -> Config:
     return config
 
 
+@naming_lack_of_memory()
 def execute(config: Config, out: Path, resume: bool, progress: Listener = lambda *_: None) -> dict[str, Any]:
     folder = RunFolder(out)
     with machine_for(config) as machine, ExitStack() as stack:
@@ -50,10 +51,16 @@ def execute(config: Config, out: Path, resume: bool, progress: Listener = lambda
         if folder.result.exists():
             # A finished run needs no data, but must not pass for a run on other data.
             with suppress(DataError):
-                folder.check_data(build_scenario(config, folder.start()))
+                folder.scenario(config)
+            # A kill may have come between the result and the checkpoint's removal.
+            with suppress(OSError):
+                folder.checkpoint.unlink()
             return read_json(folder.result)
-        scenario = build_scenario(config, folder.start())
-        folder.check_data(scenario)
+        scenario = folder.scenario(config)
+        if scenario.remarks.get("tested_on_training_images"):
+            warnings.warn(
+                "a task has one picture for each class, so it is scored on what it learned", stacklevel=2
+            )
         trainer = Trainer(config, scenario, machine, folder.checkpoint)
         # No process may look at the folder once the first has begun to write.
         machine.barrier()
@@ -62,8 +69,9 @@ def execute(config: Config, out: Path, resume: bool, progress: Listener = lambda
         result = trainer.run(progress)
         if machine.rank == 0:
             trainer.save_model(folder.model)
-            # The result comes last, since it marks the run as finished.
-            result = folder.write(folder.result, result)
+            result = folder.finish(config, scenario, result)
+            # It may hold training images, and is of no more use.
+            folder.checkpoint.unlink(missing_ok=True)
         machine.barrier()
         return result
 
@@ -77,7 +85,6 @@ def load_test_sets(
     """
     folder = RunFolder(Path(run_dir))
     config = changed(folder.stored()[0].stored(), {"data_dir": data_dir and os.fspath(data_dir)})
-    scenario = build_scenario(config, folder.start())
-    folder.check_data(scenario)
+    scenario = folder.scenario(config)
     pixels = Pixels(scenario.preprocessing)
     return [(pixels(task.test.images), task.test.labels) for task in scenario.tasks]

@@ -119,7 +119,7 @@ class Trainer:
         parts: Any = getattr(model, "checkpoint_parts", lambda: (model, {}, {}))
         network, extras, notes = parts()
         start = Start(classes=self.scenario.classes, preprocessing=self.scenario.preprocessing)
-        write_checkpoint(network, path, extras, {**notes, NOTE: start.model_dump()})
+        write_checkpoint(network, path, extras, {**notes, NOTE: start.model_dump(exclude_none=True)})
 
     def run(self, progress: Listener = lambda *_: None) -> dict[str, Any]:
         record, total = self.record, sum(stage.kind in ("train", "warm_up") for stage in self.stages)
@@ -267,5 +267,4 @@ class Trainer:
             **{key: record[key] for key in ("epochs", "growth", "seconds")},
             "device": self.machine.device.type,
             "processes": self.machine.world,
-            "config": self.config.stored(),
         }

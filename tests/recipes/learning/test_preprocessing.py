@@ -1,11 +1,14 @@
 """A model's own preprocessing, and the image reader, against the libraries themselves."""
 
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
 import torch
 import torchvision
+from growkit.recipes.images.depth import levels_in
 from growkit.recipes.images.preprocessing import Preprocessing, preprocessing_of
 from growkit.recipes.images.reading import read_image
 from growkit.recipes.opening import open_model
@@ -61,6 +64,9 @@ def test_torchvision(photo):
         ("MobileViT", {"size": {"shortest_edge": 288}}),
         ("EfficientNet", {}),
         ("DeiT", {}),
+        ("Levit", {}),
+        ("PoolFormer", {}),
+        ("MobileNetV2", {}),
         ("ConvNext", {}),
         ("ConvNext", {"size": {"shortest_edge": 224}}),
         ("Bit", {"size": {"shortest_edge": 256}}),
@@ -91,18 +97,66 @@ def test_an_image_of_the_right_size_is_taken_as_it_is(tmp_path):
     assert np.array_equal(read_image(tmp_path / "a.png", Preprocessing(size=16)), pixels)
 
 
-def test_every_way_of_saving_gives_the_same_pixels(tmp_path):
+@pytest.mark.parametrize("levels", ["type", "image"])
+def test_every_way_of_saving_gives_the_same_pixels(tmp_path, levels):
     grey = np.full((16, 24), 255, np.uint8)
     grey[:8, :8], grey[8:, 16:] = 40, 130
     image, exif = Image.fromarray(grey), Image.Exif()
     exif[0x0112] = 6
     image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.JPG", exif=exif, quality=100)
     image.convert("CMYK").save(tmp_path / "print.jpeg", quality=100)
+    image.save(tmp_path / "bad exif.webp", exif=b"Exif\0\0II*\0\xff\xff", lossless=True)
+    Image.fromarray(np.rot90(grey).astype(np.uint16) * 257).save(tmp_path / "deep turned.png", exif=exif)
+    Image.fromarray(np.rot90(grey).astype(np.uint16) * 257).save(tmp_path / "deep turned.tif", exif=exif)
     image.convert("P").save(tmp_path / "palette.gif")
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     Image.fromarray(grey.astype(np.float32) / 255).save(tmp_path / "float.tif")
     hidden = np.stack([np.where(grey == 255, 0, grey), np.where(grey == 255, 0, 255)], -1)
     Image.fromarray(hidden.astype(np.uint8)).save(tmp_path / "alpha.png")
     for path in tmp_path.iterdir():
-        pixels = read_image(path, Preprocessing(size=16))
+        pixels = read_image(path, Preprocessing(size=16, levels=levels))
         assert np.abs(pixels - grey[:, 4:20, None].astype(int)).max() <= 2, path.name
+
+
+RAMP = np.linspace(0, 1, 256).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [
+        (np.uint16, 0, 4095),
+        (np.uint16, 30000, 30500),
+        (np.int32, -1000, 3000),
+        (np.float32, 0, 1e-6),
+        (np.float32, -40, 900),
+    ],
+)
+def test_deep_images_keep_their_contrast_and_their_order_of_brightness(tmp_path, dtype, low, high):
+    paths = [tmp_path / "dim.tif", tmp_path / "bright.tif"]
+    for path, share in zip(paths, (0.5, 1), strict=True):
+        Image.fromarray((low + RAMP * share * (high - low)).astype(dtype)).save(path)
+    for path, top in zip(paths, (127.5, 255), strict=True):
+        found = read_image(path, Preprocessing(size=16, levels=levels_in(paths)))
+        assert np.abs(found[..., 0] - RAMP * top).max() < 1.5
+    for unfitting in ("image", (1e6, 2e6)):
+        found = read_image(paths[1], Preprocessing(size=16, levels=unfitting))
+        assert np.abs(found[..., 0] - RAMP * 255).max() < 1.5
+
+
+def test_16_bit_colour_keeps_its_low_bytes(tmp_path):
+    values = np.stack([RAMP, RAMP.T, 1 - RAMP], -1) * 255
+    rows = b"".join(b"\0" + row.round().astype(">u2").tobytes() for row in values)
+    chunks = (
+        b"IHDR" + struct.pack(">IIBBBBB", 16, 16, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(rows),
+        b"IEND",
+    )
+    body = b"".join(struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + body)
+    assert np.abs(read_image(tmp_path / "a.png", Preprocessing(size=16, levels="image")) - values).max() < 1
+
+
+def test_a_timm_model_built_for_grey_images_of_another_size():
+    model = pytest.importorskip("timm").create_model("test_vit", img_size=48, in_chans=1)
+    preprocessing = preprocessing_of(model)
+    assert model(preprocessing.normalize(torch.rand(1, 3, *[preprocessing.size] * 2))).isfinite().all()

@@ -44,3 +44,10 @@ def test_the_results_page_in_the_docs_is_what_its_result_files_give(tmp_path):
     assert call("reproduce", "cpu", "--page-only", "--out", tmp_path).exit_code == 0
     for page in tmp_path.rglob("*.md"):
         assert page.read_text() == (DOCS / page.relative_to(tmp_path)).read_text()
+
+
+def test_a_page_of_the_users_own_is_not_written_over(tmp_path):
+    shutil.copytree(DOCS / "results", tmp_path / "results")
+    (tmp_path / "results.md").write_text("# Results\n\nOf my thesis.\n")
+    assert "written over" in call("reproduce", "cpu", "--page-only", "--out", tmp_path).stderr
+    assert "thesis" in (tmp_path / "results.md").read_text()

@@ -1,9 +1,12 @@
 """`growkit report`."""
 
 import csv
+import json
+import shutil
 from html.parser import HTMLParser
 
 import pytest
+from growkit.recipes.reporting.results import group_runs, read_results
 from run_support import call
 
 
@@ -59,3 +62,25 @@ def test_details_explain_a_run(run, tmp_path):
         assert all(part in text for part in ("After task", "by class", "router picks", "hidden.0.weight"))
     assert "2: 2, 3 {:.3f} {:.3f}".format(*result["accuracy"][1]) in " ".join(shown.split())
     assert "by class" not in call("report", result["folder"]).stdout
+
+
+def test_only_other_seeds_on_the_same_data_share_a_row(run, tmp_path):
+    folders = [run(tasks=1, seed=seed)["folder"] for seed in (0, 1, 1, 2)]
+    for folder, edit in zip(folders[2:], ({"accuracy": [[0.123]]}, {"data": 7}), strict=True):
+        (folder / "result.json").write_text(
+            json.dumps(json.loads((folder / "result.json").read_text()) | edit)
+        )
+    shutil.copytree(folders[0], tmp_path / "run0 copy")
+    sections = group_runs(read_results([tmp_path]))
+    assert [[len(row.runs) for row in section.rows] for section in sections] == [[2, 1], [1]]
+    assert "data 00000007" in sections[1].title
+
+
+@pytest.mark.parametrize("kind", ["--markdown", "--csv", "--html"])
+def test_a_report_replaces_an_earlier_one_and_nothing_else(run, tmp_path, kind):
+    words = ("report", run(tasks=1)["folder"], "--details", kind, out := tmp_path / "out.txt")
+    assert call(*words).exit_code == call(*words).exit_code == 0
+    text = out.read_text() + "\nMy own remarks.\n" if kind == "--markdown" else "method,remark\n"
+    out.write_text(text)
+    assert "not a report" in call(*words).stderr
+    assert out.read_text() == text

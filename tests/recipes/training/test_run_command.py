@@ -69,7 +69,9 @@ def test_moved_data_is_found_and_other_data_is_refused(run, digits, tmp_path):
     raw = shutil.copytree(digits, tmp_path / "moved") / "MNIST" / "raw"
     assert len(recipes.load_test_sets(folder, raw)) == 1
     for kind in ("images-idx3", "labels-idx1"):
-        shutil.copy(raw / f"train-{kind}-ubyte.gz", raw / f"t10k-{kind}-ubyte.gz")
+        (train := raw / f"train-{kind}-ubyte.gz").rename(raw / "aside")
+        (test := raw / f"t10k-{kind}-ubyte.gz").rename(train)
+        (raw / "aside").rename(test)
     with pytest.raises(RunError, match="not what the run"):
         recipes.load_test_sets(folder, raw)
 
@@ -78,7 +80,7 @@ def test_moved_data_is_found_and_other_data_is_refused(run, digits, tmp_path):
 def test_a_newer_run_format_is_refused(command, tmp_path, name):
     command()
     file = tmp_path / "run" / name
-    file.write_text(file.read_text().replace('"version": 2', '"version": 3'))
+    file.write_text(file.read_text().replace('"version": 3', '"version": 4'))
     assert "upgrade" in command("--resume").stderr
 
 

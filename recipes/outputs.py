@@ -1,15 +1,15 @@
 """Check where a command is to write, before it does the work."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
 
-from growkit.recipes.images.files import is_image
-
-from growkit.errors import CheckpointError
+from growkit.errors import CheckpointError, refusing
 
 
 def check_output(out: Path, suffix: str, source: object, force: bool) -> None:
+    """Refuse an output that can't be written, that is the input, or that exists without `force`."""
     if out.suffix != suffix:
         raise CheckpointError(f"end the output's name in {suffix}, not {out.name!r}")
     try:
@@ -30,13 +30,14 @@ def check_output(out: Path, suffix: str, source: object, force: bool) -> None:
         raise CheckpointError(f"can't write {out}: {error.strerror}") from error
 
 
-def check_table(out: Path, inputs: list[str | Path]) -> None:
-    """An earlier table is replaced, but no input: `--csv *.jpg` would take the first photo for its file."""
-    if not os.path.isfile(out):
-        check_output(out, out.suffix, None, force=True)
-    elif (
-        is_image(out)
-        or out.suffix in (".safetensors", ".onnx")
-        or any(map(out.samefile, filter(os.path.exists, inputs)))
-    ):
-        raise CheckpointError(f"{out} is a model or an image, and would be written over; name a .csv file")
+def check_replaceable(out: Path, own: str, what: str) -> None:
+    """Refuse unless `out` is new, empty, or matches `own`: the pattern of what the command writes there."""
+    check_output(out, out.suffix, None, force=True)
+    with refusing(CheckpointError, f"can't write {out}"):
+        if out.is_file() and out.stat().st_size:
+            with out.open("rb") as file:
+                start = file.read(2**20).decode(errors="replace")
+            if not re.match(own, start):
+                raise CheckpointError(
+                    f"{out} exists and is not {what}, and would be written over; choose another name"
+                )
