@@ -76,7 +76,7 @@ def _shape_keeping(trace: Trace, coupling: Coupling) -> Iterator[tuple[int, Bloc
             identities: list[Identity] = []
             parts = _called_parts(trace, path, children[position]) if _is_block(children, position) else []
             for part in parts:
-                inputs, (output, *_) = trace.calls[part][0]
+                inputs, (output, *_), _ = trace.calls[part][0]
                 sources = [coupling.values[n] for n in inputs if n.meta["shape"] == output.meta["shape"]]
                 results += [result := coupling.values[output]] * bool(sources)
                 found = (search(coupling, part, source, result) for search in searches for source in sources)
