@@ -5,16 +5,25 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from growkit.errors import CheckpointError, refusing
 from growkit.reporting.channels import ChannelGraph
 from growkit.store.files import atomic
 
 _GROWS, _HELD = "#1b7f5c", "#b0483a"
 _INCHES_A_ROW = 0.17
 _LARGEST_SIDE = 150  # inches
+# In the metadata of each picture, so that only such a picture is ever replaced.
+_MARK = "Drawn by growkit inspect"
 
 
 def _layer(tensor: str) -> str:
     return tensor.rpartition(".")[0] or tensor
+
+
+def check_target(path: Path) -> None:
+    with refusing(CheckpointError, f"can't write {path}"):
+        if path.exists() and not (path.is_file() and _MARK.encode() in path.read_bytes()):
+            raise CheckpointError(f"{path} exists, and growkit did not draw it; choose another name")
 
 
 def draw(graph: ChannelGraph, title: str, path: Path) -> None:
@@ -56,5 +65,7 @@ def draw(graph: ChannelGraph, title: str, path: Path) -> None:
     axes.legend(handles, keys, loc="upper left", bbox_to_anchor=(1, 1), fontsize=7, frameon=False)
     width, height = 1.5 + 0.55 * len(lane_ends), 1 + _INCHES_A_ROW * len(rows)
     figure.set_size_inches(min(width, _LARGEST_SIDE), min(height, _LARGEST_SIDE))
+    check_target(path)
     with atomic(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120, bbox_inches="tight")
+        kind = path.suffix[1:].lower()
+        figure.savefig(file, format=kind, dpi=120, bbox_inches="tight", metadata={"Creator": _MARK})

@@ -2,7 +2,10 @@
 
 import hashlib
 import os
+import shutil
+import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +17,7 @@ from growkit.errors import CheckpointError, logger
 
 PathLike = str | os.PathLike[str]
 PICKLE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
+_SCRATCH_PREFIX, _SCRATCH_SUFFIX, _LOCK = ".growkit-", ".partial", "lock"
 
 
 def is_safetensors(path: Path) -> bool:
@@ -63,8 +67,9 @@ def claimed(path: PathLike, lock_file: Path | None = None) -> Iterator[None]:
 def atomic(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield a place to write a file or make a folder, and move that to `path` if the block succeeds.
 
-    If `path` is a link, it stays one, and what it leads to is replaced. A blob in a cache, which is named by
-    its contents and has no suffix, is left alone: the link is replaced.
+    What is replaced passes its permissions on. If `path` is a link, it stays one, and what it leads to is
+    replaced. A blob in a cache, which is named by its contents and has no suffix, is left alone: the link is
+    replaced.
     """
     target = Path(os.path.realpath(path))
     try:
@@ -73,25 +78,78 @@ def atomic(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
         if target.is_file() and not target.suffix:
             target = Path(path).absolute()
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(".partial", ".growkit-", target.parent) as scratch:
-            staged = Path(scratch, "unfinished")
-            yield staged
+        with _scratch_in(target.parent) as scratch:
+            yield (staged := scratch / "unfinished")
+            # safetensors makes its files private. They get the permissions of any new file.
+            (usual := scratch / "permissions").touch()
             for file in staged.rglob("*") if staged.is_dir() else [staged]:
-                _settle(file, like=Path(scratch, "permissions"))
+                if file == staged or is_safetensors(file):
+                    shutil.copymode(usual, file)
+                if file.is_file():
+                    with file.open("rb+") as handle:
+                        os.fsync(handle.fileno())
             if not overwrite and target.is_file():
                 raise CheckpointError(
                     f"something else has written {path} in the meantime, and it is kept; choose another name"
                 )
+            if target.exists():
+                _copy_permissions(target, staged)
             staged.replace(target)
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise CheckpointError(f"can't write {path}: {reason}") from error
 
 
-def _settle(file: Path, like: Path) -> None:
-    """Put the file on the disk, with the permissions of any new file: safetensors makes it private."""
-    if file.is_file():
-        like.touch()
-        file.chmod(like.stat().st_mode)
-        with file.open("rb+") as handle:
-            os.fsync(handle.fileno())
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the mode, group and access list of `old`. No other group gets the old one's rights."""
+    was = old.stat()
+    mode = stat.S_IMODE(was.st_mode)
+    for user in (-1, was.st_uid) if hasattr(os, "chown") else ():
+        with suppress(OSError):
+            os.chown(new, user, was.st_gid)
+    if hasattr(os, "getxattr"):
+        with suppress(OSError):
+            os.setxattr(new, "system.posix_acl_access", os.getxattr(old, "system.posix_acl_access"))
+    new.chmod(mode if new.stat().st_gid == was.st_gid else mode & ~stat.S_IRWXG)
+
+
+@contextmanager
+def as_private_as(*sources: Path) -> Iterator[None]:
+    """Inside, new files are closed to the group, or to others, if one of these sources is."""
+    mask = before = os.umask(0o077)
+    try:
+        for mode in (source.stat().st_mode for source in sources):
+            mask |= stat.S_IRWXG * (not mode & stat.S_IRGRP) | stat.S_IRWXO * (not mode & stat.S_IROTH)
+        os.umask(mask)
+        yield
+    finally:
+        os.umask(before)
+
+
+@contextmanager
+def _scratch_in(parent: Path) -> Iterator[Path]:
+    """Make a hidden folder, which is locked while it is in use. Remove those that killed writers left."""
+    for left in parent.glob(f"{_SCRATCH_PREFIX}*{_SCRATCH_SUFFIX}"):
+        with suppress(OSError, NotImplementedError):
+            # A writer that has only just made its folder has not locked it yet.
+            is_started = any(file.name != _LOCK for file in left.iterdir())
+            if not left.is_symlink() and (is_started or time.time() - left.stat().st_mtime > 60):
+                with FileLock(left / _LOCK, timeout=0):
+                    shutil.rmtree(left)
+    with tempfile.TemporaryDirectory(_SCRATCH_SUFFIX, _SCRATCH_PREFIX, parent) as scratch:
+        lock = FileLock(Path(scratch, _LOCK))
+        with suppress(OSError, NotImplementedError):  # Where nothing can be locked, nothing is removed.
+            lock.acquire()
+        try:
+            yield Path(scratch)
+        finally:
+            lock.release()
+
+
+def check_room(folder: Path, size: int, name: PathLike) -> None:
+    """Refuse to write `name`, of this many bytes, if the folder's disk has no room for it."""
+    if size > (free := shutil.disk_usage(folder).free):
+        raise CheckpointError(
+            f"{name} would take {size / 1e9:,.1f} GB, and the disk has {free / 1e9:.1f} GB; "
+            "make room, or choose another disk"
+        )
