@@ -1,4 +1,4 @@
-"""Examples as JSON: the shapes of their tensors, not the values. A file that has them is not trusted."""
+"""Examples as JSON: their shapes and options, and none of their data. A stored one is not trusted."""
 
 import math
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from torch import nn
 
 from growkit.errors import Attempt, RequestError
 from growkit.limits import MAX_INPUT_ENTRIES
+from growkit.pipeline.example_data import DataRemover
 from growkit.trace.example import Example
 
 _MOST = 32
@@ -44,7 +45,7 @@ def _outline(value: Any) -> Any:
     return [_outline(item) for item in value] if isinstance(value, list) else value
 
 
-def describe_examples(examples: Iterable[Example], earlier: Iterable[Any] = ()) -> list[Any]:
+def describe_examples(examples: Iterable[Example], earlier: Iterable[Any], model: nn.Module) -> list[Any]:
     """Describe one example for each way of calling. Those with objects of other classes are left out."""
     described = []
     for example in examples:
@@ -52,7 +53,7 @@ def describe_examples(examples: Iterable[Example], earlier: Iterable[Any] = ()) 
             args, kwargs = _describe(example.args)["tuple"], _describe(example.kwargs)["dict"]
             described.append(describe_call(args, kwargs, example.method))
     found: dict[str, Any] = {}
-    for entry in (*described, *earlier):
+    for entry in filter(None, map(DataRemover(model).clean, (*described, *earlier))):
         found.setdefault(repr(_outline(entry)), entry)
     return list(found.values())[:_MOST]
 

@@ -1,6 +1,7 @@
 """The two halves of a growth: prove every step while the model stays as it is, then commit them all."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -28,7 +29,7 @@ from growkit.trace.example import Examples
 from growkit.trace.lazy import LazyTensor
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import is_lazy, load_lazy, make_lazy, named_tensors
-from growkit.verify.precision import promote
+from growkit.verify.precision import HALF_TOLERANCE, promote
 from growkit.verify.reference import widen_example
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -65,10 +66,11 @@ class Growth:
             # One case for each path: the latest, which is a probe where there is one.
             cases = list({case.path.label: case for case in reference.cases}.values())
             found = reference.difference(grown, self.changes, lambda _: guard, cases)
-        if any(proof.is_rounded for proof in self.proofs):
-            self.report.stored_difference = found
-        elif not found <= sum(proof.tolerance for proof in self.proofs):
+        is_rounded = any(proof.is_rounded for proof in self.proofs)
+        if not found <= sum(proof.tolerance for proof in self.proofs) + HALF_TOLERANCE * is_rounded:
             raise VerificationError(f"the grown model's output changes by {found:.1e} of its scale")
+        if is_rounded:
+            self.report.stored_difference = max(found, self.report.stored_difference or 0)
         elif len(self.proofs) > 1:
             self.report.difference = max(self.report.difference, found)
 
@@ -113,7 +115,48 @@ def prepare(
 
     `protect` names tensors whose old values may not be rewritten. `saves_memory` makes a large model lazy.
     """
-    core, current = core_of(model), examples
+    core = core_of(model)
+    growth = _proved(core, steps, examples, inplace, protect, saves_memory)
+    if (found := _rounding(core, growth, saves_memory)) <= HALF_TOLERANCE:
+        return growth
+    text = f"rounding to 16 bits would change the output by {found:.1e} of its scale"
+    advice = "convert the model first, with --dtype float32 or model.float()"
+    if not any(getattr(step, "strict", False) for step in steps):
+        del growth
+        # Nearly all of the rounding is in old weights that a wider norm has rescaled.
+        short = [name for name, parameter in core.named_parameters() if parameter.itemsize == 2]
+        with suppress(NothingToGrowError, RequestError):
+            growth = _proved(core, steps, examples, inplace, [*protect, *short], saves_memory)
+            if _rounding(core, growth, saves_memory) <= HALF_TOLERANCE:
+                growth.report.notes.append(f"what a norm reads is held, since {text}; to grow it, {advice}")
+                return growth
+    raise VerificationError(f"{text}; {advice}")
+
+
+def _rounding(model: nn.Module, growth: Growth, saves_memory: bool) -> float:
+    """Measure how far an exact growth moves the outputs once its computed values are stored in 16 bits."""
+    if not (growth.report.is_exact and any(p.is_rounded and p.plan.change.rounds for p in growth.proofs)):
+        return 0.0
+    announce("Verifying the rounded weights")
+    with restoring(model), refusing(VerificationError, "the grown model does not run"):
+        if saves_memory:
+            _save_memory(model)
+        for proof in growth.proofs:
+            proof.install(model)
+        promote(model, growth.examples)
+        growth.report.stored_difference = growth.proofs[0].reference.difference(model, growth.changes)
+    return growth.report.stored_difference
+
+
+def _proved(
+    core: nn.Module,
+    steps: Sequence[Step],
+    examples: Examples,
+    inplace: bool,
+    protect: Sequence[str],
+    saves_memory: bool,
+) -> Growth:
+    current = examples
     earlier, is_on_disk = make_examples((history_of(core) or History()).examples, core), is_lazy(core)
     done, proofs, changes = list[Step](), list[Proof](), list[Change]()
     with restoring(core):
@@ -178,7 +221,7 @@ def commit(model: Model, growth: Growth, optimizer: Any = None) -> Model:
             parameters = dict(core.named_parameters())
             carry_optimizer(optimizer, old, parameters, change, core, change.source_of)
     refresh_wrappers(grown)
-    _with_growth(history, growth, new).attach(core)
+    _with_growth(core, history, growth, new).attach(core)
     for step in growth.steps:
         step.finish()
     # A transformers model that was widened by its config has been built from it already.
@@ -196,7 +239,7 @@ def _install_for_good(model: nn.Module, proof: Proof, is_on_disk: bool) -> None:
     proof.tensors = {}
 
 
-def _with_growth(history: History, growth: Growth, new: Slabs) -> History:
+def _with_growth(model: nn.Module, history: History, growth: Growth, new: Slabs) -> History:
     examples = list(growth.examples)
     for change in growth.changes:
         examples = [widen_example(example, change) for example in examples]
@@ -205,6 +248,6 @@ def _with_growth(history: History, growth: Growth, new: Slabs) -> History:
         new=new,
         plans=(*history.plans, *(proof.plan for proof in growth.proofs)),
         last_count=len(growth.proofs),
-        examples=describe_examples(examples, history.examples),
+        examples=describe_examples(examples, history.examples, model),
         report=asdict(growth.report),
     )
