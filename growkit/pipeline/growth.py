@@ -128,7 +128,7 @@ def prepare(
         with suppress(NothingToGrowError, RequestError):
             growth = _proved(core, steps, examples, inplace, [*protect, *short], saves_memory)
             if _rounding(core, growth, saves_memory) <= HALF_TOLERANCE:
-                growth.report.notes.append(f"what a norm reads is held, since {text}; to grow it, {advice}")
+                growth.report.notes.append(f"no old weight is rescaled, since {text}; or {advice}")
                 return growth
     raise VerificationError(f"{text}; {advice}")
 

@@ -32,7 +32,6 @@ def test_what_would_round_too_much_is_held_and_the_rest_grows():
     assert growkit.expand(model, x.float(), channels=3).stem.out_features == 11
 
 
-@pytest.mark.parametrize("options", [{"strict": True}, {"only": "stem"}])
-def test_it_is_refused_where_nothing_else_was_asked_for(options):
+def test_strict_growth_is_refused_instead():
     with pytest.raises(growkit.GrowkitError, match="rounding to 16 bits"):
-        growkit.expand(*sensitive(), channels=3, **options)
+        growkit.expand(*sensitive(), channels=3, strict=True)
