@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from growkit.sparse.routed import RoutedSparseGrow
     from growkit.sparse.sparsegrow import SparseGrow
     from growkit.steps.deepen import Deepen
+    from growkit.steps.tokens import Tokens
     from growkit.steps.widen import Widen
     from growkit.trace.example import Example
 
@@ -28,6 +29,7 @@ __all__ = [
     "ProjectedSparseGrow",
     "RoutedSparseGrow",
     "SparseGrow",
+    "Tokens",
     "Widen",
     "analyze",
     "carry",
@@ -50,6 +52,7 @@ _HOMES = {
     "ProjectedSparseGrow": "sparse.projected",
     "RoutedSparseGrow": "sparse.routed",
     "SparseGrow": "sparse.sparsegrow",
+    "Tokens": "steps.tokens",
     "Widen": "steps.widen",
     "analyze": "pipeline.analysis",
     "carry": "api.carry",

@@ -13,6 +13,7 @@ from growkit.pipeline.history import History, history_of
 from growkit.plan.resizing import AxisGrowth, Resizing, Run, TensorGrowth
 from growkit.progress import announce
 from growkit.sources.examples import examples_before
+from growkit.sources.new_tokens import without_new_tokens
 from growkit.sources.opening import open_source
 from growkit.trace.explore import trace_model
 from growkit.verify.precision import HALF_TOLERANCE, TOLERANCES, promote
@@ -65,6 +66,9 @@ def compare_sources(old: str, new: str, model: str | None, shapes: Sequence[Sequ
     announce("Running the old model")
     trace = trace_model(before.model, example, earlier=stored)
     reference = Reference(before.model, example, trace)
+    reference = without_new_tokens(reference, before, after)
+    for plan in later.plans[len(earlier.plans) :]:
+        reference = plan.comparable(reference, before.model)
     announce("Running the new model")
     with refusing(VerificationError, f"{new} does not run on the inputs of {old}"):
         found = reference.difference(after.model, steps or _added_outputs(reference, after.model))

@@ -21,6 +21,7 @@ def merged(reports: Sequence[Report], changes: Sequence[Change]) -> Report:
             own = {renamed_by(later, layer): why for layer, why in report.unchanged.items()}
             unchanged = own if unchanged is None else {n: why for n, why in own.items() if n in unchanged}
     inexact = [report for report in reports if not report.is_exact]
+    taken = [r.new_token_probability for r in reports if r.new_token_probability is not None]
     return Report(
         " + ".join(dict.fromkeys(report.strategy for report in reports)),
         (inexact or reports)[-1].init,
@@ -34,6 +35,7 @@ def merged(reports: Sequence[Report], changes: Sequence[Change]) -> Report:
         paths=reports[0].paths,
         unchanged=unchanged or {},
         is_exact=not inexact,
+        new_token_probability=next(iter(taken), None),
     )
 
 

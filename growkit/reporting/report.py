@@ -48,6 +48,8 @@ class Report:
     # Each layer that was neither grown nor held, and why.
     unchanged: dict[str, str] = field(default_factory=dict)
     is_exact: bool = True
+    # The mean probability of new tokens on the example, if tokens were added to a model that scores them.
+    new_token_probability: float | None = None
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> Report:
@@ -80,4 +82,6 @@ class Report:
         yield Text(f"Output difference: {self.difference:.1e} of the output's scale ({verdict})")
         if self.stored_difference is not None:
             yield Text(f"After rounding to the stored dtype: {self.stored_difference:.1e}")
+        if (taken := self.new_token_probability) is not None:
+            yield Text(f"The new tokens take {100 * taken:.2g}% of the probability on the example")
         yield from (Text(f"Note: {note}") for note in self.notes)

@@ -16,7 +16,7 @@ def write_language_model(folder):
 
 
 def run_page(page, code):
-    if page.stem == "language-models":
+    if page.stem in ("language-models", "tokens"):
         write_language_model("wide")
     namespace = {"__name__": "example"}
     exec(compile(code, str(page), "exec"), namespace)
