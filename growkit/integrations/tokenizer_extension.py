@@ -139,7 +139,9 @@ def _planned(old: _Tokenizer, tokens: Sequence[str], first: int, backend: Any) -
     existing = []
     for token in dict.fromkeys(tokens):
         spelled = words.spellings(backend, token) if backend else []
-        if old.has(token) or (spelled or [token])[0] in old.vocabulary:
+        # As an added token, a word that has an entry with its space would take two tokens in place of one.
+        forms = [token, f" {token}"] if is_word(token) and not spelled else [token]
+        if any(map(old.has, forms)) or (spelled or [token])[0] in old.vocabulary:
             existing.append(token)
         else:
             new.setdefault(old.key(token) if is_word(token) else token, (token, spelled))

@@ -96,10 +96,11 @@ def test_an_uncased_tokenizer_gets_a_word_once():
 
 def test_words_are_added_tokens_where_the_model_insists_on_a_class(tmp_path):
     config = transformers.Qwen2Config()
-    extension = extend(tokenizer := tokenizer_of(cls=transformers.Qwen2Tokenizer), ["mast"], config)
+    extension = extend(tokenizer := tokenizer_of(cls=transformers.Qwen2Tokenizer), ["mast", "and"], config)
     new = reloaded(tokenizer, tmp_path, config)
     assert encode(new, "mast") == [extension.first] and extension.first not in encode(new, "masts")
     assert new.decode(encode(new, "the mast, too")) == "the mast, too"
+    assert len(extension.ids) == len(encode(new, " and")) == 1 < len(encode(new, "and"))
 
 
 def test_a_tokenizer_that_is_written_in_python_takes_markers():
