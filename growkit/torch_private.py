@@ -24,12 +24,13 @@ parameters_of: Registry = attrgetter("_parameters")
 buffers_of: Registry = attrgetter("_buffers")
 children_of: Registry = attrgetter("_modules")
 pre_hooks_of: Registry = attrgetter("_forward_pre_hooks")
+load_pre_hooks_of: Registry = attrgetter("_load_state_dict_pre_hooks")
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
 
 def copy_registries(module: nn.Module) -> None:
     state = vars(module)
-    for name in ("_parameters", "_buffers", "_modules", "_forward_hooks"):
+    for name in ("_parameters", "_buffers", "_modules", "_forward_hooks", "_load_state_dict_pre_hooks"):
         state[name] = state[name].copy()
 
 

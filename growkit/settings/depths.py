@@ -1,41 +1,43 @@
-"""What a model says of its blocks besides their weights: their number, an entry or an index for each."""
+"""The attributes and config fields that change when blocks are added."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from growkit.errors import Attempt
+from growkit.integrations import adapters, layer_fields
+from growkit.integrations.transformers import has_config
 from growkit.settings import names
+from growkit.settings.layer_numbers import references
+from growkit.settings.lists import BlockLists, is_under, kinds_in, plain_lists, with_copies
+from growkit.settings.periods import in_pattern, period_of
 from growkit.settings.rebuild import configs_in
-from growkit.settings.solver import Outline, Solver
-from growkit.torch_private import children_of
+from growkit.settings.solver import Edits, Outline, Solution, Solver
 from growkit.trace import attributes
 from growkit.trace.attributes import join
+from growkit.trace.code import words_of
 
 # For each list that grows, the old place of the block that is at each new place, or is copied there.
 Orders = Mapping[str, Sequence[int]]
+# Each further way to edit the settings costs a verification.
+_MOST_WAYS = 12
 
 
 class DepthEdits(NamedTuple):
-    # For each path, the old value and the new.
-    attributes: dict[str, tuple[Any, Any]]
+    attributes: Edits
     # For each block list, the attributes that have an entry for each of its blocks.
     entries: dict[str, tuple[str, ...]]
     notes: list[str]
 
 
-def is_under(path: str, module: str) -> bool:
-    return not module or f"{path}.".startswith(f"{module}.")
-
-
 class DepthSettings:
-    """`lists` are the paths of the model's block lists."""
+    """What a model says of its blocks besides their weights. `lists` are the paths of its block lists."""
 
     def __init__(self, model: nn.Module, lists: Collection[str]) -> None:
-        self.model, self.modules, self.lists = model, dict(attributes.walk(model)), lists
+        self.model, self.lists = model, BlockLists(model, lists)
+        self.modules, self.references = self.lists.modules, list(references(self.lists))
         self.numbers = {path: n for path, n in attributes.numbers(model).items() if type(n) is int}
         self.solvers = []
         for config in configs_in(list(self.modules.items())):
@@ -44,72 +46,180 @@ class DepthSettings:
 
     def edits(self, orders: Orders) -> Iterator[DepthEdits]:
         """The likeliest edits for these new blocks, and then others, for when those fail verification."""
-        entries = {name: tuple(self._entries(orders, name)) for name in orders}
-        longer = {
-            path: [attributes.read(self.model, path)[old] for old in orders[name]]
+        seen: list[Any] = []
+        ways = (way for way in self._ways(orders) if way not in seen)
+        for moved, entries in islice(ways, _MOST_WAYS):
+            seen.append((moved, entries))
+            yield self._completed(orders, moved, entries)
+
+    def keep_patterns(self, orders: Orders) -> Orders:
+        """Other places for as many new blocks, where these would break a pattern or change the old blocks."""
+        periods = {name: self._period(name) for name in orders}
+        inside = {
+            n: in_pattern(order, periods[n]) if periods[n] > 1 else order for n, order in orders.items()
+        }
+        at_end = {name: in_pattern(order, periods[name], at_end=True) for name, order in orders.items()}
+        return next((each for each in (inside, at_end, orders) if self._is_stated(each)), inside)
+
+    def _ways(self, orders: Orders) -> Iterator[tuple[Edits, dict[str, tuple[str, ...]]]]:
+        """Edits of the attributes that name blocks, each with the lists that get an entry for a new block."""
+        moving = [reference for reference in self.references if reference.target in orders]
+        likeliest = [(each, dict(each.edits(each.meanings[0], orders[each.target]))) for each in moving]
+        first = {path: edit for _, edits in likeliest for path, edit in edits.items()}
+        named, read = (
+            {name: tuple(self._entries(orders, name, by)) for name in orders} for by in (False, True)
+        )
+        yield first, named
+        # A list that the code reads may have an entry for each block, whatever its name.
+        yield (
+            {path: edit for path, edit in first.items() if not any(path in each for each in read.values())},
+            read,
+        )
+        for turn in range(1, max((len(each.meanings) for each in moving), default=0)):
+            for one in (each for each in moving if turn < len(each.meanings)):
+                edits = {
+                    p: edit for each, own in likeliest if not each.repeats(one) for p, edit in own.items()
+                }
+                for each in filter(one.repeats, moving):
+                    edits.update(each.edits(one.meanings[turn], orders[each.target]))
+                yield edits, named
+                yield edits, read
+
+    def _completed(self, orders: Orders, moved: Edits, entries: dict[str, tuple[str, ...]]) -> DepthEdits:
+        """Add the counts of blocks: by a rebuild where a config states them, and else by their names."""
+        longer, counts = self._longer(orders, entries), dict(self._counts(orders))
+        guessed = {each.path for each in self.references if each.is_guess} & moved.keys()
+        guessed |= counts.keys() | {path for path in longer if names.PER_BLOCK.fullmatch(names.name_of(path))}
+        stated: Edits = {}
+        for solver, solution in self._solutions(orders, moved, entries):
+            if solution.built and not solution.wrong_sizes:
+                before, after = (
+                    plain_lists(built.module, solver.config.path) for built in (solver.built, solution.built)
+                )
+                own = {
+                    path: value
+                    for path, value in plain_lists(self.model).items()
+                    if before.get(path) == value
+                }
+                stated |= {
+                    path: (old, after[path]) for path, old in own.items() if after.get(path, old) != old
+                }
+                stated |= solver.consequences(solution, self.numbers)
+                counts = {path: edit for path, edit in counts.items() if not solver.config.covers(path)}
+                guessed = {path for path in guessed if path in moved or not solver.config.covers(path)}
+        whole = {*longer, *moved, *(path for path, (old, _) in stated.items() if not isinstance(old, int))}
+        edits = {
+            path: edit
+            for path, edit in (counts | stated).items()
+            if path not in longer
+            and path.rpartition(".")[0] not in whole
+            and not self._is_in_block(path, orders)
+        }
+        return DepthEdits(
+            edits | moved, entries, [*names.guess_notes(sorted(guessed)), *self._adapter_notes(orders)]
+        )
+
+    def _is_in_block(self, path: str, orders: Orders) -> bool:
+        return any(
+            is_under(path, join(name, child)) for name in orders for child in self.lists.children(name)
+        )
+
+    def _adapter_notes(self, orders: Orders) -> list[str]:
+        moves = any(list(order[: max(order) + 1]) != sorted(set(order)) for order in orders.values())
+        return (
+            [adapters.RENUMBERED]
+            if moves and has_config(self.model) and not adapters.has_any(self.model)
+            else []
+        )
+
+    def _longer(self, orders: Orders, entries: Mapping[str, Collection[str]]) -> dict[str, Any]:
+        return {
+            path: with_copies(attributes.read(self.model, path), orders[name])
             for name, paths in entries.items()
             for path in paths
         }
-        stated: dict[str, tuple[Any, Any]] = {}
-        guessed = dict(self._counts(orders))
+
+    def _solutions(
+        self, orders: Orders, moved: Edits, entries: Mapping[str, Collection[str]]
+    ) -> Iterator[tuple[Solver, Solution]]:
+        """For each config, the fields that give its lists their new lengths."""
+        given = self._longer(orders, entries) | {path: new for path, (_, new) in moved.items()}
+        lengths = {
+            name: self.lists.length(name) for name in self.lists.paths if not self._is_in_block(name, orders)
+        }
+        lengths |= {name: len(order) for name, order in orders.items()}
         for solver in self.solvers:
-            lengths = {
-                join(name, "len"): len(orders.get(name) or self._blocks(name))
-                for name in (*self.lists, *orders)
+            sizes = {
+                key: n for name, n in lengths.items() if (key := join(name, "len")) in solver.original.sizes
             }
-            wanted = Outline({key: n for key, n in lengths.items() if key in solver.original.sizes}, {})
-            given = {path: value for path, value in longer.items() if solver.config.covers(path)}
-            if not (solution := solver.solve(wanted, given)).wrong_sizes:
-                found = solver.consequences(solution, self.numbers)
-                stated |= {
-                    path: edit for path, edit in found.items() if not any(is_under(path, n) for n in orders)
-                }
-                guessed = {path: edit for path, edit in guessed.items() if not solver.config.covers(path)}
-                longer = {path: value for path, value in longer.items() if path not in given}
-        first = DepthEdits(guessed | stated, entries, names.guess_notes([*guessed, *longer]))
-        yield first
-        # A loop may count to a number of any name.
-        for name, order in orders.items():
-            for path, value in self.numbers.items():
-                if value == len(self._blocks(name)) and path.rpartition(".")[0] == name.rpartition(".")[0]:
-                    yield first._replace(attributes=first.attributes | {path: (value, len(order))})
+            yield (
+                solver,
+                solver.solve(Outline(sizes, {}), {p: v for p, v in given.items() if solver.config.covers(p)}),
+            )
 
-    def _blocks(self, name: str) -> Collection[str]:
-        return children_of(self.modules[name])
+    def _is_stated(self, orders: Orders) -> bool:
+        """Whether the configs build each old block as it was, and each new one with its source's shapes."""
+        for solver, solution in self._solutions(orders, *next(self._ways(orders))):
+            if (
+                solution.wrong_sizes
+                or not solution.built
+                or not layer_fields.reads_back(solution.built.settings)
+            ):
+                return False
+            for name, order in orders.items():
+                if join(name, "len") in solver.original.sizes:
+                    inner = name.removeprefix(solver.config.path).lstrip(".")
+                    old, new = (
+                        kinds_in(each.module.get_submodule(inner)) for each in (solver.built, solution.built)
+                    )
+                    if any(
+                        kind != old[source]
+                        if order.index(source) == place
+                        else kind.layers != old[source].layers
+                        for place, (kind, source) in enumerate(zip(new, order, strict=True))
+                    ):
+                        return False
+        return True
 
-    def _lists_meant(self, path: str, length: int) -> list[str]:
-        """The outermost block lists of that length in the module that has this attribute."""
-        while path not in self.modules:
-            path = path.rpartition(".")[0]
-        found = [name for name in self.lists if len(self._blocks(name)) == length and is_under(name, path)]
-        return [name for name in found if not any(other != name and is_under(name, other) for other in found)]
+    def _period(self, name: str) -> int:
+        entries = {path: attributes.read(self.model, path) for path in self._entries({name: ()}, name, False)}
+        entries = {path: own for path, own in entries.items() if type(own) is not dict}
+        columns = [list(map(repr, own)) for path, own in entries.items() if not names.RANDOMNESS.search(path)]
+        stated = {number for path, number in self.numbers.items() if names.words(path) & names.PERIOD}
+        # Two blocks that differ only in a setting, such as Swin's shift, are one period.
+        stated |= {2} if len({kind.layers for kind in self.lists.kinds(name)}) == 1 else set()
+        for owner, _, field in (path.rpartition(".") for path in entries):
+            stated.add(
+                period_of(
+                    list(
+                        map(repr, layer_fields.usual_entries(attributes.read(self.model, owner), field) or ())
+                    )
+                )
+            )
+        return period_of(list(zip(self.lists.kinds(name), *columns, strict=True)), stated)
 
     def _counts(self, orders: Orders) -> Iterator[tuple[str, tuple[int, int]]]:
         """Numbers that are named like a count of blocks. One for several lists follows if they grow alike."""
         for path, old in self.numbers.items():
             if names.BLOCK_COUNT.fullmatch(path.rpartition(".")[2]):
-                lengths = {len(orders.get(name, ())) for name in self._lists_meant(path, old)}
+                lengths = {len(orders.get(name, ())) for name in self.lists.of_length(path, old)}
                 if len(lengths) == 1 and 0 not in lengths:
                     yield path, (old, lengths.pop())
 
-    def _entries(self, orders: Orders, name: str) -> Iterator[str]:
+    def _entries(self, orders: Orders, name: str, if_read: bool) -> Iterator[str]:
         """The lists, such as `layer_types`, that have an entry for each block of the list `name`."""
-        lengths = Counter(len(self._blocks(each)) for each in self.lists)
-        for owner in attributes.owners(self.model):
-            for key, value in owner.items:
-                if names.PER_BLOCK.fullmatch(key) and is_plain_list(value):
-                    meant = self._lists_meant(path := join(owner.path, key), len(value))
-                    are_depths = all(type(item) is int for item in value) and Counter(value) <= lengths
-                    if (
-                        meant[:1] == [name]
-                        and all(orders.get(n) == orders[name] for n in meant)
-                        and not are_depths
+        taken = {each.path for each in self.references if each.meanings[0] and not each.is_guess}
+        for path, owner, items in self.lists.owners:
+            for key, value in items:
+                if not self.lists.has_entries_for(value, name) or join(path, key) in taken:
+                    continue
+                is_read = if_read and isinstance(owner, nn.Module) and key in words_of(owner)
+                if is_read or names.PER_BLOCK.fullmatch(key):
+                    meant = self.lists.of_length(join(path, key), self.lists.length(name))
+                    if meant[:1] == [name] and (
+                        not orders[name] or all(orders.get(n) == orders[name] for n in meant)
                     ):
-                        yield path
-
-
-def is_plain_list(value: Any) -> bool:
-    return type(value) in (list, tuple) and not any(isinstance(v, nn.Module | torch.Tensor) for v in value)
+                        yield join(path, key)
 
 
 def renumber(block: nn.Module, shift: int) -> None:
@@ -118,3 +228,11 @@ def renumber(block: nn.Module, shift: int) -> None:
         for key, value in vars(module).items():
             if type(value) is int and names.BLOCK_INDEX.fullmatch(key):
                 vars(module)[key] = value + shift
+
+
+def follow_new_blocks(model: nn.Module, name: str, order: Sequence[int], entries: Collection[str]) -> None:
+    """Bring the lists of entries and the adapters up to date, once the list `name` has its new blocks."""
+    for path in entries:
+        attributes.write(model, path, with_copies(attributes.read(model, path), order))
+    adapters.follow_layers(model)
+    adapters.accept_earlier_adapters(model.get_submodule(name), order)

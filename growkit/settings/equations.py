@@ -1,8 +1,12 @@
 """Limit a widening to what a config can state, with size equations from the constructor's arithmetic."""
 
+from torch import nn
+
 from growkit.couple.expressions import Expressions
 from growkit.couple.holds import Cause, Hold
+from growkit.couple.layout import hold
 from growkit.couple.values import Coupling, Equation
+from growkit.integrations.adapters import rank_axes
 from growkit.settings.names import words
 from growkit.settings.rebuild import Rebuild
 from growkit.trace.sizes import Arithmetic, Attribute, Traced, origin_of, plain
@@ -40,3 +44,11 @@ def tie_to_config(built: Rebuild, coupling: Coupling) -> None:
             equations.append(Equation(Attribute(path), origin, by_config))
         elif isinstance(number, Traced) and not isinstance(origin, Attribute):
             equations.append(Equation(origin, plain(number), by_constant))
+
+
+def keep_adapter_ranks(modules: list[tuple[str, nn.Module]], coupling: Coupling) -> None:
+    """Hold each adapter's rank, which its config states and its scale depends on."""
+    why = Hold(Cause.FIXED_SIZE, "it is the rank of an adapter, which its config states")
+    for name, axis in rank_axes(modules):
+        if leaf := coupling.leaves.get(name):
+            hold(leaf.axes[axis], why)

@@ -21,6 +21,11 @@ BLOCK_INDEX = re.compile(r"_?((layer|block)_?(idx|id|index|number|num)|idx)")
 PER_BLOCK = re.compile(
     r"(.*_)?(layers?|layerwise|block_types?|dprs?|drop_paths?|windows|attention_types)(_.*)?"
 )
+LAYER_NUMBERS = re.compile(
+    r"(?!n_|num_|total_)(.*_)?((layer|block|attn|attention|out|hook)s?_(ids?|idxs?|index|indexes|indices)|(?<=_)(layer|block)s?)"
+)
+PERIOD = frozenset({"period", "interval", "every", "pattern", "step", "frequency", "freq"})
+RANDOMNESS = re.compile(r"drop|stochastic|dpr")
 
 
 def name_of(path: str) -> str:
@@ -30,6 +35,10 @@ def name_of(path: str) -> str:
 
 def words(path: str) -> set[str]:
     return set(name_of(path).split("_"))
+
+
+def all_words(path: str) -> set[str]:
+    return set(re.split(r"[._]", path))
 
 
 def guess_notes(paths: Iterable[str]) -> list[str]:

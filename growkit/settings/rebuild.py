@@ -47,7 +47,8 @@ class Rebuild(NamedTuple):
 
     config: Config
     module: nn.Module
-    # The numbers in the config.
+    # The copy of the config that it was given, and the numbers in that.
+    settings: Any
     fields: dict[str, Any]
     shapes: dict[str, list[Any]]
     numbers: dict[str, Any]
@@ -111,7 +112,7 @@ def rebuild(
         join(config.path, path): _before_truncation(number, log.truncated if path.endswith(_WIDTHS) else [])
         for path, number in attributes.numbers(module).items()
     }
-    return Rebuild(config, module, fields, shapes, numbers, watcher.constants, log.guards)
+    return Rebuild(config, module, settings, fields, shapes, numbers, watcher.constants, log.guards)
 
 
 class _ShapeWatcher(TorchFunctionMode):

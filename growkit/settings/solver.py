@@ -22,6 +22,8 @@ from growkit.trace.tensors import named_tensors
 _SUGGESTIONS = 8
 # Among the attributes of a rebuild: the config's numbers that went into the values of tensors.
 CONSTANTS = "<constants>"
+# For each path, the old value and the new.
+Edits = dict[str, tuple[Any, Any]]
 
 
 class Outline(NamedTuple):
@@ -47,6 +49,7 @@ class Solution(NamedTuple):
     """New values of a config's fields, what they build, and in how many sizes and attributes that is off."""
 
     changes: dict[str, Any]
+    built: Rebuild | None
     outline: Outline
     wrong_sizes: float
     wrong_attributes: float
@@ -65,7 +68,7 @@ class Solver:
     def __init__(self, model: nn.Module, config: Config) -> None:
         self.model, self.config, self.built = model, config, rebuild(model, config)
         self.original = self._outline(self.built)
-        self._outlines: dict[str, Outline | None] = {"[]": self.original}
+        self._tried: dict[str, tuple[Rebuild | None, Outline]] = {"[]": (self.built, self.original)}
 
     def _outline(self, built: Rebuild) -> Outline:
         outline = outline_of(built.module, self.config.path)
@@ -75,7 +78,9 @@ class Solver:
     def solve(self, wanted: Outline, given: Mapping[str, Any] = {}) -> Solution:
         """The fewest changes, besides those `given`, that bring a rebuild nearest to `wanted`."""
         fields = {
-            path: old for path, old in self.built.fields.items() if path.rpartition(".")[0] not in given
+            path: old
+            for path, old in self.built.fields.items()
+            if not given.keys() & {path, path.rpartition(".")[0]}
         }
         moves = [
             *_moves(self.original.sizes, wanted.sizes),
@@ -99,19 +104,21 @@ class Solver:
 
     def _try(self, changes: dict[str, Any], wanted: Outline) -> Solution:
         changes = {path: new for path, new in changes.items() if self.built.fields.get(path) != new}
-        if (key := repr(sorted(changes.items()))) not in self._outlines:
-            self._outlines[key] = None
+        if (key := repr(sorted(changes.items()))) not in self._tried:
+            self._tried[key] = None, self.original
             with Attempt("building with other settings"):
-                self._outlines[key] = self._outline(rebuild(self.model, self.config, changes))
-        if (outline := self._outlines[key]) is None:
-            return Solution(changes, self.original, math.inf, math.inf)
+                built = rebuild(self.model, self.config, changes)
+                self._tried[key] = built, self._outline(built)
+        found, outline = self._tried[key]
+        if found is None:
+            return Solution(changes, None, outline, math.inf, math.inf)
         wrong = (
             sum(not _same(own.get(key), v) for key, v in part.items())
             for own, part in zip(outline, wanted, strict=True)
         )
-        return Solution(changes, outline, *wrong)
+        return Solution(changes, found, outline, *wrong)
 
-    def consequences(self, solution: Solution, numbers: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    def consequences(self, solution: Solution, numbers: Mapping[str, Any]) -> Edits:
         """The changed fields, and the model's `numbers` that the constructor now sets otherwise."""
         before, after = self.original.attributes, solution.outline.attributes
         new = {

@@ -13,15 +13,12 @@ from growkit.errors import Attempt, some
 from growkit.integrations.configs import Config
 from growkit.integrations.timm_features import described_places
 from growkit.settings.descriptive import NewWidths, first_single
-from growkit.settings.equations import tie_to_config
+from growkit.settings.equations import keep_adapter_ranks, tie_to_config
 from growkit.settings.names import guess_notes
 from growkit.settings.rebuild import Rebuild, configs_in
-from growkit.settings.solver import CONSTANTS, Outline, Solver
+from growkit.settings.solver import CONSTANTS, Edits, Outline, Solver
 from growkit.trace.graph import Trace
 from growkit.trace.sizes import Attribute
-
-# For each path, the old value and the new.
-Edits = dict[str, tuple[Any, Any]]
 
 
 class WidthSettings:
@@ -31,6 +28,7 @@ class WidthSettings:
         self.model, self.trace, self.coupling, self.bound = model, trace, coupling, bound
         for built in bound:
             tie_to_config(built, coupling)
+        keep_adapter_ranks(trace.modules, coupling)
         # Of the latest edits.
         self._guessed: list[str] = []
         self._new_eps: set[str] = set()

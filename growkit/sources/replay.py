@@ -10,8 +10,8 @@ from torch import nn
 from growkit.apply.modules import recompute_weights
 from growkit.apply.tensors import carry_tensor, grow_tensor
 from growkit.errors import CheckpointError, first_line, some
-from growkit.limits import MAX_AMOUNT
 from growkit.plan.change import Change
+from growkit.settings.stored import check_edits, misfits
 from growkit.sources.edits import Edits
 from growkit.sources.weights import spellings
 from growkit.steps import Plan
@@ -39,14 +39,12 @@ def replay(
     for plan in plans:
         with refusing_misfits("growth"):
             if edits and (is_tolerant or edits.encode()):
-                misfits = [
-                    name for name in _misfits(model, plan.change) if is_tolerant or edits.excuses(name)
-                ]
+                unfit = [name for name in _misfits(model, plan.change) if is_tolerant or edits.excuses(name)]
                 plan = plan.without(
-                    {*misfits, *(path for path in plan.change.hooked if path in edits.outdated)}
+                    {*unfit, *(path for path in plan.change.hooked if path in edits.outdated)}
                 )
-                passed_over += misfits
-            _check_attributes(model, change := plan.change)
+                passed_over += unfit
+            check_edits(model, (change := plan.change).attributes)
             _check_total(_copied_size(model, change), stored)
             plan.install(model, _resized(model, change, stored))
             if change.layers:
@@ -71,8 +69,8 @@ def refusing_misfits(what: str) -> Iterator[None]:
 
 
 def _misfits(model: nn.Module, change: Change) -> Iterator[str]:
-    numbers, tensors = attributes.numbers(model), named_tensors(model)
-    yield from (path for path, (old, _) in change.attributes.items() if numbers.get(path, ...) != old)
+    tensors = named_tensors(model)
+    yield from misfits(model, change.attributes)
     for name, growth in change.tensors.items():
         if name not in tensors or any(
             tensors[name].shape[a.axis : a.axis + 1] != (a.old_size,) for a in growth.axes
@@ -91,25 +89,6 @@ def _check_total(needed: int, stored: int) -> None:
     # With room to spare, so that a model of a somewhat wrong shape gets the message that names the tensor.
     if needed > 2 * stored + 10**6:
         raise CheckpointError(f"the stored growth leads to {needed:,} numbers, more than the file has")
-
-
-def _check_attributes(model: nn.Module, change: Change) -> None:
-    """A file may raise a size or change an eps, and nothing else."""
-    numbers = attributes.numbers(model)
-    for path, (old, new) in change.attributes.items():
-        if path not in numbers or numbers[path] != old:
-            raise CheckpointError(
-                f"the file was grown from a model whose {path} is {old!r:.40}, and this one has "
-                f"{numbers.get(path, 'none')}; build it as it was before any growth"
-            )
-        is_size = (
-            type(old) is int
-            and type(new) is int
-            and abs(new) < (MAX_AMOUNT if path.endswith("num_labels") else 2**40)
-        )
-        is_eps = attributes.is_eps(path.rpartition(".")[2]) and type(new) is float and 0 <= new < math.inf
-        if not (is_size or is_eps):
-            raise CheckpointError(f"the file sets {path} to {new!r:.40}, which is neither a size nor an eps")
 
 
 def _resized(model: nn.Module, change: Change, stored: int) -> Tensors:

@@ -213,4 +213,6 @@ def write(model: nn.Module, path: str, value: Any) -> None:
         names = {index: owner.id2label.get(index, f"LABEL_{index}") for index in range(value)}
         vars(owner).update(id2label=names, label2id={label: index for index, label in names.items()})
     else:
-        vars(owner)[name] = value
+        # A list from JSON may stand for a tuple.
+        was_tuple = type(value) is list and type(vars(owner).get(name)) is tuple
+        vars(owner)[name] = tuple(value) if was_tuple else value

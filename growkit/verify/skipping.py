@@ -8,7 +8,7 @@ from torch import nn
 from growkit.apply.skipping import UNKNOWN, Form, recording_forms, skip
 from growkit.errors import VerificationError, refusing
 from growkit.plan.blocks import Block
-from growkit.settings.depths import is_under
+from growkit.settings.lists import is_under
 from growkit.trace.example import Examples
 from growkit.trace.graph import Trace
 from growkit.trace.restore import restoring
