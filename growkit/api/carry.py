@@ -1,13 +1,15 @@
 """`carry`: take other tensors through the same growth."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any, overload
 
 import torch
 from torch import nn
 
 from growkit.apply.averages import grow_average
+from growkit.apply.derived import derive, source_from
 from growkit.apply.tensors import carry_tensor, old_part
 from growkit.errors import RequestError
 from growkit.integrations.wrappers import copy_in
@@ -35,7 +37,7 @@ def carry(model: nn.Module, tensors: Any, fill: float | str = 0) -> Any:
             model, such as an AveragedModel, which is then grown in place and returned.
         fill: A number for the new entries, or "weights" for the grown model's own values, as an EMA needs.
 
-    Added layers and blocks get an entry too, and blocks that moved get their new names.
+    Added layers and blocks get an entry too. Blocks that moved, and experts, get their new names.
     """
     core = core_of(model)
     history = history_of(core)
@@ -74,24 +76,28 @@ def _carried(
     carried, given, prefix = {}, {}, ""
     for key, tensor in tensors.items():
         name = key
-        while renamed_by(changes, name) not in names and _PREFIX.match(name):
+        while not _successors(changes, name) & names.keys() and _PREFIX.match(name):
             name = name.partition(".")[2]
-        if (renamed := renamed_by(changes, name)) in names:
-            prefix = key.removesuffix(name)
-            given[prefix + renamed] = key, names[renamed], tensor.detach()
+        if _successors(changes, name) & names.keys():
+            prefix, given[key] = key.removesuffix(name), (name, tensor.detach())
         elif "." in key or tensor.ndim or len(tensors) == 1:
             raise RequestError(f"the model has no parameter or buffer named {key!r}")
         else:
             carried[key] = tensor  # A wrapper's counter, such as n_averaged.
-    values = {name: tensor for _, name, tensor in given.values()}
+    # Changes know a tied tensor by its first name.
+    first = {name: _first_name(changes, names, name) for name, _ in given.values()}
+    values = {first[name]: tensor for name, tensor in given.values()}
     carrier = _Carrier(changes, current, values, fill)
-    for new_key, (key, name, tensor) in given.items():
-        if list(tensor.shape) != (expected := carrier.old_shape(name)):
+    for key, (name, tensor) in given.items():
+        if list(tensor.shape) != (expected := carrier.shape(first[name], 0)):
             raise RequestError(f"{key} has shape {list(tensor.shape)}; before the growth it was {expected}")
-        carried[new_key] = carrier.carried(name, tensor, len(changes))
+    for key, (name, tensor) in given.items():
+        values[first[name]] = tensor
+        for new in sorted(_successors(changes, name)):
+            carried[key.removesuffix(name) + new] = carrier.carried(names[new], len(changes))
     added = [name for name, slabs in history.new_slabs(model).items() if not slabs] if given else []
     buffers = dict(model.named_buffers())
-    if not buffers.keys().isdisjoint(values):
+    if not buffers.keys().isdisjoint(renamed_by(changes, name) for name in values):
         modules = [
             renamed_by(changes[n:], path) for n, change in enumerate(changes, 1) for path in change.added
         ]
@@ -106,51 +112,75 @@ def _carried(
     return carried
 
 
+def _successors(changes: Sequence[Change], name: str) -> set[str]:
+    """The tensors of the grown model that have the entries of an old one."""
+    names = {name}
+    for change in changes:
+        names = {new for old in names for new in change.derived_from(old) or [change.renamed(old)]}
+    return names
+
+
+def _first_name(changes: Sequence[Change], first_names: Mapping[str, str], name: str) -> str:
+    first = first_names.get(renamed_by(changes, name))
+    return reduce(lambda name, change: change.origin(name), changes[::-1], first) if first else name
+
+
 class _Carrier:
-    """Takes tensors through consecutive changes. All names are those of the grown model."""
+    """Takes tensors through consecutive changes. A tensor has the name that it has after `count` of them."""
 
     def __init__(self, changes: Sequence[Change], grown: Tensors, given: Tensors, fill: float | str) -> None:
         self.changes, self.grown, self.given, self.fill = changes, grown, given, fill
-        # For each change, its own name for every tensor that it resizes.
-        self.resized = [
-            {renamed_by(changes[number:], name): name for name in change.tensors}
-            for number, change in enumerate(changes, 1)
-        ]
-        self.overwritten = {
-            renamed_by(changes[number:], name)
-            for number, change in enumerate(changes, 1)
-            for name in change.overwritten
-        }
 
-    def old_shape(self, name: str) -> list[int]:
-        shape = list(self.grown[name].shape)
-        for change, resized in zip(self.changes[::-1], self.resized[::-1], strict=True):
-            for axis in change.tensors[resized[name]].axes if name in resized else ():
-                shape[axis.axis] = axis.old_size
+    def shape(self, name: str, count: int) -> list[int]:
+        if count == len(self.changes):
+            return list(self.grown[name].shape)
+        change = self.changes[count]
+        for derived in change.derived_from(name).values():
+            return list(derived.sources[name])
+        shape = self.shape(name := change.renamed(name), count + 1)
+        for axis in change.tensors[name].axes if name in change.tensors else ():
+            shape[axis.axis] = axis.old_size
         return shape
 
     def weights(self, name: str, count: int) -> torch.Tensor:
-        """The model's own tensor as it was after `count` changes."""
-        tensor = self.grown[name].detach()
-        for change, resized in zip(self.changes[count:][::-1], self.resized[count:][::-1], strict=True):
-            if growth := change.tensors.get(resized.get(name, "")):
-                tensor = growth.unscaled(old_part(tensor, growth))
-        return tensor
+        """The model's own tensor as it was then."""
+        if count == len(self.changes):
+            return self.grown[name].detach()
+        change = self.changes[count]
+        if derived := change.derived_from(name):
+            return source_from(name, derived, {new: self.weights(new, count + 1) for new in derived})
+        tensor = self.weights(name := change.renamed(name), count + 1)
+        return growth.unscaled(old_part(tensor, growth)) if (growth := change.tensors.get(name)) else tensor
 
-    def carried(self, name: str, tensor: torch.Tensor | None, count: int) -> torch.Tensor:
-        """The tensor after `count` changes. Where none was given, the model's own stands in."""
-        if tensor is None or (isinstance(self.fill, str) and name in self.overwritten):
-            weights = self.weights(name, count)
-            return weights.to(weights if tensor is None else tensor, copy=True)
+    def carried(self, name: str, count: int) -> torch.Tensor:
+        """The given tensor as it is then. Where none was given, the model's own weights stand in."""
         if not count:
-            return tensor.clone()
-        change, before = self.changes[count - 1], self.carried(name, tensor, count - 1)
-        if (own := self.resized[count - 1].get(name)) is None:
+            return (self.given[name] if name in self.given else self.weights(name, 0)).clone()
+        change, fill = self.changes[count - 1], self.fill
+        if derived := change.derived.get(name):
+            if not isinstance(fill, str):
+                self._require(derived.sources, count - 1)
+            sources = {source: self.carried(source, count - 1) for source in derived.sources}
+            tensor = derive(derived, sources, as_weights=isinstance(fill, str))
+            for axis, start, stop in derived.new if not isinstance(fill, str) else ():
+                tensor.narrow(axis, start, stop - start).fill_(float(fill))
+            return tensor
+        if f"{name}.".startswith(tuple(f"{path}." for path in change.added)):
+            return self.weights(name, count)
+        before = self.carried(change.origin(name), count - 1)
+        if isinstance(fill, str) and name in change.overwritten:
+            return self.weights(name, count).to(before, copy=True)
+        if (growth := change.tensors.get(name)) is None:
             return before
-        if not isinstance(self.fill, str):
-            return carry_tensor(before, change.tensors[own], self.fill)
-        averages = {own: before}
-        if scale := change.tensors[own].scaled_by:
-            final = renamed_by(self.changes[count:], scale)
-            averages[scale] = self.carried(final, self.given.get(final), count - 1)
-        return grow_average(own, averages, self.weights(name, count), change)
+        if not isinstance(fill, str):
+            return carry_tensor(before, growth, fill)
+        averages = {name: before}
+        if scale := growth.scaled_by:
+            averages[scale] = self.carried(change.origin(scale), count - 1)
+        return grow_average(name, averages, self.weights(name, count), change)
+
+    def _require(self, names: Iterable[str], count: int) -> None:
+        for name in names:
+            old = reduce(lambda name, change: change.origin(name), self.changes[:count][::-1], name)
+            if old not in self.given and not any(name in change.derived for change in self.changes[:count]):
+                raise RequestError(f"the growth joined {old} with other tensors; pass an entry for it too")

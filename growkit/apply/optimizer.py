@@ -10,10 +10,13 @@ import torch
 from torch import nn
 
 from growkit.apply.averages import grow_average
+from growkit.apply.derived_state import derived_state, unmovable
 from growkit.apply.optimizer_state import Carrier, Role, State, has_tensors, inherited, role_of
 from growkit.apply.parameter_order import with_new
 from growkit.errors import RequestError
 from growkit.integrations import optimizers
+from growkit.plan.change import Change
+from growkit.plan.derived import Derived
 from growkit.plan.resizing import Resizing
 
 Parameters = Mapping[str, nn.Parameter]
@@ -50,6 +53,10 @@ def _parameters(optimizer: Any) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def _derived(step: Resizing) -> dict[str, Derived]:
+    return step.derived if isinstance(step, Change) else {}
+
+
 class _Table:
     """An optimizer's attribute with an entry for each parameter: its `state`, or a list of slow weights."""
 
@@ -75,7 +82,11 @@ class _Table:
         for name, state in before.items():
             if state and name in step.tensors:
                 state = self.carrier(old[name], name, step).carry(state, partial(as_weights, name))
-            self.states[new[name]] = state
+            if name in new and name not in _derived(step):
+                self.states[new[name]] = state
+        for name, derived in _derived(step).items():
+            if state := derived_state(derived, {n: before.get(n, {}) for n in derived.sources}, self.role):
+                self.states[new[name]] = state
 
     def write(self) -> None:
         for parameter in _parameters(self.optimizer) if self.is_bare else ():
@@ -157,6 +168,22 @@ def check_optimizer(given: Any, parameters: Parameters, step: Resizing) -> None:
                     f"can't carry {type(table.optimizer).__name__}'s state {key!r}: growkit can't tell how "
                     f"it should grow with {name}; make a new optimizer after the growth"
                 )
+        for derived in _derived(step).values():
+            _check_derived(table, parameters, derived)
+
+
+def _check_derived(table: _Table, parameters: Parameters, derived: Derived) -> None:
+    outline = nn.Parameter(torch.empty(derived.shape, device="meta"))
+    for name in (name for name in derived.sources if parameters.get(name) in table.groups):
+        key = unmovable(table.states.get(parameters[name], {}), parameters[name].shape, table.role)
+        if key or not optimizers.accepts(table.optimizer, outline, None):
+            why = (
+                f"its state {key!r} has no entry for each weight" if key else "it takes no stack of matrices"
+            )
+            raise RequestError(
+                f"can't carry {type(table.optimizer).__name__} from {name} to its experts: {why}; "
+                "make a new optimizer after the growth"
+            )
 
 
 def carry_optimizer(
@@ -171,19 +198,32 @@ def carry_optimizer(
     everyone, tables = _with_inner(given), list(_tables(given))
     for table in tables:
         table.carry(old, new, step)
-    successors = {parameter: new[name] for name, parameter in old.items()}
-    for group in (group for optimizer in everyone for group in optimizer.param_groups):
-        group["params"][:] = [successors.get(parameter, parameter) for parameter in group["params"]]
-    names = {new[name]: name for name in old}
+    names = {parameter: name for name, parameter in old.items()}
     homes = [(o, g, p, names[p]) for o in everyone for g in o.param_groups for p in g["params"] if p in names]
-    adopted = [_adopt(homes, name, new[name], model) for name in new if name not in old]
+    successors, gone = (
+        {p: new[n] for n, p in old.items() if n in new},
+        {old[n] for n in old.keys() - new.keys()},
+    )
+    for group in (group for optimizer in everyone for group in optimizer.param_groups):
+        _drop(group, gone)
+        group["params"][:] = [successors.get(parameter, parameter) for parameter in group["params"]]
+    adopted, derived = [], _derived(step)
+    for name in (name for name in new if name not in old):
+        own = [home for home in homes if home[3] in derived[name].sources] if name in derived else []
+        adopted.append(_adopt(own or homes, name, new[name], model))
     for group in {id(home[1]): home[1] for home in adopted if home}.values():
         _put_in_order(group, new, old, source_of)
     for table in tables:
         table.write()
-    admit(given, {new[name]: new[source_of(name)] for name in new if name not in old})
+    admit(given, {new[name]: new[source_of(name)] for name in new if name not in old and name not in derived})
     for optimizer in everyone:
         optimizers.refresh(optimizer)
+
+
+def _drop(group: Group, parameters: set[nn.Parameter]) -> None:
+    kept = [parameter not in parameters for parameter in group["params"]]
+    for key in group.keys() & {"params", "param_names"}:
+        group[key][:] = compress(list(group[key]), kept)
 
 
 def _put_in_order(group: Group, new: Parameters, old: Parameters, source_of: Callable[[str], str]) -> None:
@@ -246,9 +286,7 @@ def keep_only(given: Any, parameters: Parameters, trained: Parameters, model: nn
     carry_optimizer(given, known, wanted, Resizing(), model)
     tables, dropped = list(_tables(given)), set(parameters.values()) - set(trained.values())
     for group in (group for optimizer in everyone for group in optimizer.param_groups):
-        kept = [parameter not in dropped for parameter in group["params"]]
-        for key in group.keys() & {"params", "param_names"}:
-            group[key][:] = compress(list(group[key]), kept)
+        _drop(group, dropped)
     for table in tables:
         table.states = {
             parameter: state for parameter, state in table.states.items() if parameter not in dropped

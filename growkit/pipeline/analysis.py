@@ -18,6 +18,7 @@ from growkit.trace.attributes import walk
 from growkit.trace.example import Examples
 from growkit.trace.explore import trace_model
 from growkit.trace.lazy import LazyTensor
+from growkit.trace.lazy_stack import LazyStack
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import tensors_in
 from growkit.verify.precision import promote
@@ -38,9 +39,10 @@ def _checked(model: Any) -> tuple[nn.Module, list[torch.Tensor]]:
     for name, tensor in () if are_plain else tensors_in(modules, parameters_of).items():
         if isinstance(tensor, nn.UninitializedParameter) or tensor.is_meta:
             raise RequestError(f"{name} has no values yet; load the weights or run a lazy model once")
-        if (type(tensor) not in (nn.Parameter, LazyTensor) and type(tensor.data) is not torch.Tensor) or not (
-            tensor.is_floating_point() or tensor.is_complex()
-        ):
+        if (
+            type(tensor) not in (nn.Parameter, LazyTensor, LazyStack)
+            and type(tensor.data) is not torch.Tensor
+        ) or not (tensor.is_floating_point() or tensor.is_complex()):
             raise RequestError(f"{name} is quantised or sharded; grow the plain floating-point model")
     return core, [
         *parameters,

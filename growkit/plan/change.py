@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import nn
 
+from growkit.plan.derived import Derived
 from growkit.plan.resizing import Resizing
 from growkit.torch_private import children_of
 
@@ -24,6 +26,12 @@ class Change(Resizing):
     hooked: tuple[str, ...] = ()
     # Tensors that get new values and keep their shape.
     overwritten: tuple[str, ...] = ()
+    # Tensors that are put together from pieces of old ones. They take the place of those.
+    derived: dict[str, Derived] = field(default_factory=dict)
+
+    @property
+    def rounds(self) -> bool:
+        return super().rounds or any(piece.rounds for each in self.derived.values() for piece in each.pieces)
 
     @property
     def layers(self) -> list[str]:
@@ -44,6 +52,18 @@ class Change(Resizing):
         return (
             _translated(name, self.added) or _translated(name, {b: a for a, b in self.moved.items()}) or name
         )
+
+    def derived_from(self, name: str) -> dict[str, Derived]:
+        """The derived tensors that have pieces of an old one."""
+        return {new: self.derived[new] for new in self._uses.get(name, ())}
+
+    @cached_property
+    def _uses(self) -> dict[str, list[str]]:
+        uses: dict[str, list[str]] = {}
+        for new, derived in self.derived.items():
+            for source in derived.sources:
+                uses.setdefault(source, []).append(new)
+        return uses
 
     def source_of(self, name: str) -> str:
         """The tensor that a new one is a copy of, or else the name itself."""

@@ -35,6 +35,11 @@ def merged(reports: Sequence[Report], changes: Sequence[Change]) -> Report:
         paths=reports[0].paths,
         unchanged=unchanged or {},
         is_exact=not inexact,
+        expert_shares={
+            renamed_by(changes[number:], path): shares
+            for number, report in enumerate(reports, 1)
+            for path, shares in report.expert_shares.items()
+        },
         new_token_probability=next(iter(taken), None),
     )
 

@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from growkit.errors import some
-from growkit.reporting.tables import grown_table, held_table, unchanged_table
+from growkit.reporting.tables import grown_table, held_table, shares_table, unchanged_table
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,10 @@ class Report:
     is_exact: bool = True
     # The mean probability of new tokens on the example, if tokens were added to a model that scores them.
     new_token_probability: float | None = None
+    # If the growth added experts: the parameters that one token uses, and for each mixture the share of the
+    # example's tokens that go to each expert.
+    active_parameters: int | None = None
+    expert_shares: dict[str, list[float]] = field(default_factory=dict)
 
     @staticmethod
     def from_dict(data: dict[str, Any]) -> Report:
@@ -68,6 +72,8 @@ class Report:
             yield grown_table(grown)
         if self.description:
             yield Text(self.description)
+        if self.expert_shares:
+            yield shares_table(self.expert_shares)
         if held := [
             (group.name, group.before, group.held, group.cause) for group in self.groups if group.held
         ]:
@@ -78,6 +84,8 @@ class Report:
             yield Text(f"Paths: {some(self.paths, 6)}")
         share = self.parameters_after / max(self.parameters_before, 1) - 1
         yield Text(f"Parameters: {self.parameters_before:,} -> {self.parameters_after:,} ({share:+.1%})")
+        if self.active_parameters is not None:
+            yield Text(f"Active for each token: {self.active_parameters:,}")
         verdict = "exact" if self.is_exact else f"not exact: {self.init} init changes the function"
         yield Text(f"Output difference: {self.difference:.1e} of the output's scale ({verdict})")
         if self.stored_difference is not None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.table import Table
@@ -35,6 +35,18 @@ def grown_table(groups: Sequence[Any]) -> Table:
             else f"+{asked} to +{after - before}" + f" (granularity {granularity})" * (granularity > 1)
         )
         table.add_row(str(len(names)), f"{before} -> {after}", rounding, Text(some(names, 2)))
+    return table
+
+
+def shares_table(shares: Mapping[str, Sequence[float]], limit: int = 6) -> Table:
+    """The first mixtures and the last. Of many experts, only the range is shown."""
+    table, paths = plain_table("Mixture", "The example's tokens for each expert, in %"), list(shares)
+    for path in paths if len(paths) <= limit else [*paths[: limit - 2], None, paths[-1]]:
+        if path is None:
+            table.add_row(f"{len(paths) - limit + 1} more")
+            continue
+        own = [f"{100 * share:3.0f}" for share in shares[path]]
+        table.add_row(Text(path), " ".join(own) if len(own) <= 16 else f"{min(own)} to {max(own).strip()}")
     return table
 
 

@@ -67,6 +67,10 @@ class Plan(BaseModel):
         """Return the plan for another class with the same weights."""
         return self
 
+    def class_before(self, name: str) -> str:
+        """Return the name of the model's class before the plan, given that after it."""
+        return name
+
     def revert_config(self, holder: nn.Module) -> None:
         """Take the plan's edits out of `holder.config`."""
         for path, (old, _) in self.change.attributes.items():

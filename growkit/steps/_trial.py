@@ -48,6 +48,8 @@ class Proof:
     tolerance: float
     # Edits that are not stored with the plan, such as the names of new classes.
     afterwards: list[Callable[[nn.Module], None]] = field(default_factory=list)
+    # For the experts of mixtures, by their path, the share of them that a token uses.
+    used: dict[str, float] = field(default_factory=dict)
 
     def install(self, model: nn.Module) -> None:
         self.plan.install(model, self.tensors)
@@ -83,7 +85,8 @@ class Trial:
         is_on_disk: bool = False,
     ) -> None:
         self.model, self.step, self.protect, self.is_on_disk = model, step, tuple(protect), is_on_disk
-        self._stored = named_tensors(model)
+        # The tensors in their own dtypes.
+        self.stored = named_tensors(model)
         self.examples = promote(model, examples)
         announce("Tracing")
         self.trace = trace_model(model, self.examples, whole_module_types(), [e.map(raised) for e in earlier])
@@ -112,7 +115,7 @@ class Trial:
         """Make the tensors that the plan resizes, in float32 or better."""
         sizes, gains = [0], 0
         for name, growth in plan.change.tensors.items():
-            old = self._stored[name]
+            old = self.stored[name]
             size = 0 if old.is_cuda else math.prod(growth.new_shape(tuple(old.shape)))
             if isinstance(old, LazyTensor):
                 # It is made by itself, and then replaces the old one or goes to disk.
@@ -121,7 +124,7 @@ class Trial:
             else:
                 gains += size * max(old.itemsize, 4)
         check_memory(gains + max(sizes))
-        return {name: raised(tensor) for name, tensor in grow_tensors(self._stored, plan.change).items()}
+        return {name: raised(tensor) for name, tensor in grow_tensors(self.stored, plan.change).items()}
 
     @contextmanager
     def installed(self, plan: Plan, tensors: Tensors) -> Iterator[nn.Module]:
@@ -177,7 +180,7 @@ class Trial:
         with self.installed(plan, tensors) as grown:
             after = count_parameters(grown)
         for name, tensor in tensors.items():
-            _check_gradient_hooks(name, self._stored[name], tensor)
+            _check_gradient_hooks(name, self.stored[name], tensor)
         if unused := self.trace.unused:
             self.notes.append(f"no path reaches these, so they keep their size: {some(unused)}")
         if self.tolerance < found:
@@ -187,6 +190,8 @@ class Trial:
         report.notes, report.layers = self.notes, plan.change.layers
         report.paths = [traced.path.label for traced in self.trace.paths]
         report.unchanged = unchanged_layers(self.trace, plan.change.tensors.keys(), report, held)
-        stored = {name: tensor.to(self._stored[name].dtype) for name, tensor in tensors.items()}
+        stored = {name: tensor.to(self.stored[name].dtype) for name, tensor in tensors.items()}
         is_rounded = any(tensor.dtype != tensors[name].dtype for name, tensor in stored.items())
+        pieces = (piece for derived in plan.change.derived.values() for piece in derived.pieces)
+        is_rounded |= any(piece.rounds and self.stored[piece.source].itemsize < 4 for piece in pieces)
         return Proof(plan, stored, report, self.reference, is_rounded, max(self.tolerance, 2 * found))
