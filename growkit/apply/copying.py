@@ -2,7 +2,8 @@
 
 import copy
 import weakref
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -14,7 +15,7 @@ from torch import nn
 from growkit.errors import RequestError, first_line
 from growkit.integrations.wrappers import unwrap
 from growkit.torch_private import buffers_of, copy_gradient_hooks, parameters_of
-from growkit.trace.attributes import is_config, owners, walk
+from growkit.trace.attributes import ancestors, owners, walk
 from growkit.trace.containers import contents
 from growkit.trace.lazy import LazyTensor
 from growkit.trace.tensors import like, named_tensors
@@ -49,18 +50,43 @@ def _reachable(value: Any, seen: set[int], depth: int = _DEPTH) -> Iterator[Any]
                 yield from _reachable(item, seen, depth - 1)
 
 
-def copy_part(model: nn.Module, part: nn.Module) -> nn.Module:
-    """A copy of one block, which shares with the model what the block does: its config, say."""
-    shared: dict[int, Any] = {id(o.thing): o.thing for o in owners(model) if is_config(o.thing)}
-    waiting = [model]
-    while waiting:
-        if (module := waiting.pop()) is not part and id(module) not in shared:
-            own = (*parameters_of(module).values(), *buffers_of(module).values())
-            shared |= {id(thing): thing for thing in (module, *own)}
-            waiting += module.children()
-    lazy = (tensor for tensor in named_tensors(part).values() if isinstance(tensor, LazyTensor))
-    twins = {id(t): LazyTensor.of(t.shape, t.dtype, t.device, partial(_made_anew, t)) for t in lazy}
-    return copy_with(part, {}, twins | shared)
+class PartCopier:
+    """Copies blocks of one model. A copy shares what its source does, such as a config or a tied weight."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.things: dict[int, Any] = {id(owner.thing): owner.thing for owner in owners(model)}
+        # For each module and tensor, the modules that it is registered in.
+        self.holders: dict[int, set[int]] = defaultdict(set)
+        for _, module in walk(model):
+            for thing in _registered(module):
+                self.things[id(thing)] = thing
+                self.holders[id(thing)].add(id(module))
+
+    def is_models(self, thing: Any) -> bool:
+        return id(thing) in self.things
+
+    def copy(self, part: nn.Module, unshared: Iterable[str] = ()) -> nn.Module:
+        """Copy a block. The tensors that are named `unshared` are copied even if other blocks use them."""
+        own, waiting = {id(part)}, [part]
+        while waiting:
+            for thing in _registered(waiting.pop()):
+                if id(thing) not in own and self.holders[id(thing)] <= own:
+                    own.add(id(thing))
+                    waiting += [thing] if isinstance(thing, nn.Module) else []
+        tensors = named_tensors(part)
+        for name in tensors.keys() & unshared:
+            own |= {id(tensors[name]), *(id(part.get_submodule(path)) for path in ancestors(name))}
+        given = self.things.copy()
+        for key in own:
+            given.pop(key, None)
+        for t in (t for t in tensors.values() if isinstance(t, LazyTensor) and id(t) in own):
+            given[id(t)] = LazyTensor.of(t.shape, t.dtype, t.device, partial(_made_anew, t))
+        return copy_with(part, {}, given)
+
+
+def _registered(module: nn.Module) -> list[Any]:
+    things = (*parameters_of(module).values(), *buffers_of(module).values(), *module.children())
+    return [thing for thing in things if thing is not None]
 
 
 def _made_anew(tensor: LazyTensor) -> torch.Tensor:

@@ -1,30 +1,32 @@
-"""Find the blocks that can be repeated, and choose the places for new ones."""
+"""Find the blocks that can be repeated, each with the values that make a copy of it return its input."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
+from typing import Any
 
+import torch
 from torch import nn
 
 from growkit.couple.coupler import couple
-from growkit.couple.values import Coupling
-from growkit.errors import NothingToGrowError, RequestError, some
-from growkit.plan.identity import Identity, branch_of, identity_of
+from growkit.errors import NothingToGrowError, some
+from growkit.plan.block_lists import BlockList, find_lists, is_block
+from growkit.plan.identity import Constants, Identity, IdentitySearch
 from growkit.plan.patterns import matching
 from growkit.torch_private import children_of
-from growkit.trace.attributes import join
-from growkit.trace.graph import Trace
-
-PLACES = ("even", "end", "stages")
+from growkit.trace.attributes import ancestors, join
+from growkit.trace.code import has_users_code, words_of
+from growkit.trace.graph import ModuleCall, Trace
+from growkit.trace.lazy import LazyTensor
+from growkit.trace.paths import PathKind
+from growkit.trace.tensors import named_tensors
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    path: str
     # Its list, and its place there.
-    parent: str
+    home: BlockList
     position: int
     module: nn.Module
     shape: tuple[int, ...]
@@ -34,68 +36,39 @@ class Block:
     parts: tuple[str, ...] = ()
 
     @property
+    def parent(self) -> str:
+        return self.home.path
+
+    @property
+    def path(self) -> str:
+        return join(self.parent, self.home.names[self.position])
+
+    @cached_property
     def form(self) -> tuple[object, ...]:
+        """Blocks of one form are in one list, and have the same class and shapes."""
         shapes = ((name, parameter.shape) for name, parameter in self.module.named_parameters())
-        return (self.parent, type(self.module), *shapes)
+        return (self.parent, self.home.names[0], type(self.module), *shapes)
 
 
-def block_lists(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, list[nn.Module]]:
-    """Containers with neighbours of one class, or a single child, that have layers inside."""
-    lists = {}
-    for path, module in modules:
-        if isinstance(module, nn.ModuleList | nn.Sequential):
-            children = list(children_of(module).values())
-            if len(set(map(id, children))) == len(children) and any(
-                _is_block(children, i) for i in range(len(children))
-            ):
-                lists[path] = children
-    return lists
+def find_blocks(
+    trace: Trace,
+    only: Sequence[str] = (),
+    skip: Sequence[str] = (),
+    is_exact: bool = True,
+    *,
+    named: Sequence[str] = (),
+    reads_weights: bool = False,
+) -> list[Block]:
+    """Find the blocks that a new block may be a copy of, in the order in which they run.
 
-
-def _is_block(children: list[nn.Module], position: int) -> bool:
-    neighbours = [*children[max(position - 1, 0) : position], *children[position + 1 : position + 2]]
-    child = children[position]
-    is_repeated = not neighbours or any(type(neighbour) is type(child) for neighbour in neighbours)
-    return is_repeated and bool(children_of(child)) and any(True for _ in child.parameters())
-
-
-def _called_parts(trace: Trace, path: str, module: nn.Module) -> list[str]:
-    """A block may be a container whose parts the model calls, as in `for attention, mlp in self.layers`."""
-    if path in trace.calls:
-        return [path] if trace.calls[path][0].outputs else []
-    children = children_of(module).items() if isinstance(module, nn.ModuleList | nn.ModuleDict) else ()
-    return [part for name, child in children for part in _called_parts(trace, join(path, name), child)]
-
-
-def _shape_keeping(trace: Trace, coupling: Coupling) -> Iterator[tuple[int, Block]]:
-    modules = dict(trace.modules)
-    for parent, children in block_lists(trace.modules).items():
-        searches = [identity_of, branch_of][: 1 + isinstance(modules[parent], nn.ModuleList)]
-        for position, name in enumerate(children_of(modules[parent])):
-            path, results = join(parent, name), []
-            identities: list[Identity] = []
-            parts = _called_parts(trace, path, children[position]) if _is_block(children, position) else []
-            for part in parts:
-                inputs, (output, *_), _ = trace.calls[part][0]
-                sources = [coupling.values[n] for n in inputs if n.meta["shape"] == output.meta["shape"]]
-                results += [result := coupling.values[output]] * bool(sources)
-                found = (search(coupling, part, source, result) for search in searches for source in sources)
-                identities += islice(filter(None, found), 1)
-            if results:
-                constants = {key: value for each in identities for key, value in each.constants.items()}
-                identity = Identity(constants, identities[-1].last_norm) if identities else None
-                shape = tuple(results[-1].shape)
-                block = Block(path, parent, position, children[position], shape, identity, tuple(parts))
-                yield results[-1].order, block
-
-
-def find_blocks(trace: Trace, only: Sequence[str], skip: Sequence[str], is_exact: bool = True) -> list[Block]:
-    """Find the blocks that a new block may be a copy of, in the order in which they run."""
-    found = [block for _, block in sorted(_shape_keeping(trace, couple(trace)), key=lambda item: item[0])]
+    Where lists lie inside each other, one level is chosen: that of `only` or of the `named` blocks, if any.
+    With `reads_weights`, a branch that is zero already is silenced where it is zero.
+    """
+    found = _Finder(trace, reads_weights).blocks()
     if not found:
         raise NothingToGrowError(
-            "the model has no block list: a ModuleList or Sequential of like modules that keep a shape; "
-            'keep its blocks in one of those, widen it, or add single layers with strategy="depth"'
+            "the model has no block list: like modules that keep a shape, in a ModuleList, a Sequential, a "
+            'ModuleDict or numbered attributes; widen it, or add single layers with strategy="depth"'
         )
     residual = [block for block in found if block.identity]
     if is_exact and not residual:
@@ -104,62 +77,137 @@ def find_blocks(trace: Trace, only: Sequence[str], skip: Sequence[str], is_exact
             "still learn: that takes a residual sum whose branch does not end in a ReLU; "
             'init="copy" stacks blocks without keeping the function'
         )
-    blocks = _at_one_level(residual or found)
-    # A first block often has something that the others share, such as a table of position biases.
-    last = {(block.parent, type(block.module), block.shape): block.form for block in blocks}
-    blocks = [block for block in blocks if block.form in last.values()]
     paths = [block.path for block in found]
     skipped, chosen = matching(skip, paths), matching(only, paths)
-    if not (blocks := [b for b in blocks if b.path not in skipped and (not chosen or b.path in chosen)]):
-        raise NothingToGrowError("no block is left to repeat; change only= or skip=")
+    allowed = [b for b in (residual if is_exact else found) if b.path in chosen or not chosen]
+    allowed = [b for b in allowed if b.identity] or allowed
+    level = set(_at_one_level([block for block in allowed if block.home.is_container] or allowed))
+    if not (blocks := [b for b in allowed if (b in level or b.path in named) and b.path not in skipped]):
+        repeatable = [block.path for block in _at_one_level(residual or found)]
+        raise NothingToGrowError(f"only= and skip= leave no block to repeat; there are {some(repeatable)}")
     return blocks
 
 
+def usual_blocks(blocks: list[Block]) -> list[Block]:
+    """Leave out a block of a form of its own that is followed by others of its class.
+
+    Such a first block often has something that the others share, such as a table of position biases.
+    """
+    counts = Counter(block.form for block in blocks)
+    last = {(*block.form[:3], block.shape): block for block in blocks}
+    return [b for b in blocks if counts[b.form] > 1 or last[*b.form[:3], b.shape] is b]
+
+
 def _at_one_level(blocks: list[Block]) -> list[Block]:
-    """A stage has blocks inside it; a block that is repeated may have its two halves."""
-    counts, dropped = Counter(block.parent for block in blocks), set()
-    for outer in blocks:
-        inside = [block.path for block in blocks if block.path.startswith(f"{outer.path}.")]
-        dropped |= (
-            set(inside)
-            if counts[outer.parent] > 1 and len(inside) <= 2
-            else {outer.path}
-            if inside
-            else set()
-        )
+    """Of nested blocks keep the inner ones, unless they are only the two halves of a repeated block."""
+    counts, inside = Counter(block.parent for block in blocks), defaultdict(list)
+    for block in blocks:
+        for outer in ancestors(block.path):
+            inside[outer].append(block.path)
+    dropped: set[str] = set()
+    for block in blocks:
+        if inner := inside.get(block.path):
+            dropped.update(inner if counts[block.parent] > 1 and len(inner) <= 2 else [block.path])
     return [block for block in blocks if block.path not in dropped]
 
 
-def choose_places(blocks: list[Block], count: int | None, where: Sequence[str]) -> dict[Block, int]:
-    """How many new blocks come after each."""
-    count = count or len(where)
-    if where == ("end",):
-        return {blocks[-1]: count}
-    if where == ("stages",):
-        return dict.fromkeys({block.parent: block for block in blocks}.values(), count)
-    if where != ("even",):
-        by_path = {block.path: block for block in blocks}
-        if unknown := [name for name in where if name not in by_path]:
-            raise RequestError(
-                f"where is {', '.join(PLACES)}, or blocks to insert after; {unknown[0]!r} is none of them. "
-                f"The blocks that can be repeated are {some(list(by_path), 6)}"
-            )
-        if count < len(where):
-            raise RequestError(
-                f"{count} new block(s) can't go to {len(where)} places; add more, or name fewer"
-            )
-        blocks = [by_path[name] for name in where]
-    return Counter(blocks[math.ceil((number + 1) * len(blocks) / count) - 1] for number in range(count))
+class _Finder:
+    def __init__(self, trace: Trace, reads_weights: bool) -> None:
+        self.reads_weights = reads_weights
+        self.trace, self.coupling, self.modules = trace, couple(trace), dict(trace.modules)
+        self.first_names = {id(tensor): name for name, tensor in named_tensors(self.modules[""]).items()}
+
+    def blocks(self) -> list[Block]:
+        """The members of lists that the model calls and that keep a shape."""
+        ordered = []
+        for home, members in find_lists(self.trace.modules):
+            for position in (place for place in range(len(members)) if is_block(members, place)):
+                ordered += self._block(home, position, members[position])
+        return self._pooled([block for _, block in sorted(ordered, key=lambda item: item[0])])
+
+    def _pooled(self, blocks: list[Block]) -> list[Block]:
+        """Give each block the constants that like blocks have for layers that it never ran itself."""
+        idle, pools = set(self.trace.parameters) - _reached(self.trace), defaultdict[Any, Constants](dict)
+        for block in blocks:
+            for name, value in block.identity.constants.items() if idle and block.identity else ():
+                pools[block.form][name.removeprefix(block.path)] = value
+        for block in blocks:
+            if idle and block.identity:
+                pooled = ((block.path + name, value) for name, value in pools[block.form].items())
+                block.identity.constants.update((name, value) for name, value in pooled if name in idle)
+        return blocks
+
+    def _calls(self, path: str) -> list[ModuleCall]:
+        """Its calls, other than those that only the search for unreached layers made."""
+        calls = (call for call in self.trace.calls.get(path, ()) if call.outputs)
+        return [
+            c for c in calls if self.trace.paths[c.outputs[0].meta["path"]].path.kind is not PathKind.LAYER
+        ]
+
+    def _parts(self, path: str, module: nn.Module) -> list[str]:
+        """A block may be a container whose parts the model calls, as in `for attention, mlp in layers`."""
+        if path in self.trace.calls:
+            return [path] if self._calls(path) else []
+        children = children_of(module).items() if isinstance(module, nn.ModuleList | nn.ModuleDict) else ()
+        return [part for name, child in children for part in self._parts(join(path, name), child)]
+
+    def _block(self, home: BlockList, position: int, module: nn.Module) -> list[tuple[int, Block]]:
+        """The block with the time at which it runs, unless none of its results has an input's shape."""
+        path, values = join(home.path, home.names[position]), self.coupling.values
+        tensors = {join(path, name): tensor for name, tensor in named_tensors(module).items()}
+        aliases = {self.first_names[id(tensor)]: name for name, tensor in tensors.items()}
+        search = IdentitySearch(
+            self.coupling,
+            self.modules,
+            aliases,
+            lambda name, v: self.reads_weights and _holds(tensors[name], v),
+        )
+        parts, kept = self._parts(path, module), []
+        for call in (call for part in parts for call in self._calls(part)):
+            inputs = [values[node] for node in (*call.inputs, *call.keywords)]
+            results = [values[node] for node in call.outputs]
+            shapes = [value.shape for value in inputs]
+            if results[0].shape in shapes:
+                kept.append(results[0])
+                search.add_call(inputs, results, not isinstance(self.modules[home.path], nn.Sequential))
+        if not kept:
+            return []
+        identity = search.found if search.found.constants else None
+        return [(kept[0].order, Block(home, position, module, tuple(kept[0].shape), identity, tuple(parts)))]
 
 
-def choose_sources(blocks: list[Block], places: dict[Block, int], is_exact: bool) -> dict[Block, list[Block]]:
-    """The blocks to copy after each place: as many as are needed of the like ones that end there."""
-    alike: dict[object, list[Block]] = defaultdict(list)
-    sources = {}
-    for block in blocks:
-        alike[block.form].append(block)
-        if block in places:
-            # The gain of a post-norm block's last norm has to move to the last of its copies.
-            run = [block] if is_exact and block.identity and block.identity.last_norm else alike[block.form]
-            sources[block] = [run[index % len(run)] for index in range(-places[block], 0)]
-    return sources
+def _holds(tensor: torch.Tensor, value: float) -> bool:
+    """Whether a tensor is filled with the value. A lazy one is not read to find out."""
+    if isinstance(tensor, LazyTensor) or not tensor.numel():
+        return False
+    return bool(tensor[(0,) * tensor.ndim] == value and (tensor == value).all())
+
+
+def unseen_layers(trace: Trace, blocks: Sequence[Block]) -> dict[Block, str]:
+    """Name, for each block that has one, a layer that the user's code mentions and that no path ran.
+
+    What a copy of the block would add through that layer is unknown.
+    """
+    modules, reached = dict(trace.modules), _reached(trace)
+    unreached, ran = {each.layer for each in trace.unreached}, defaultdict(set)
+    known = set(trace.parameters)
+    for block in blocks if unreached else ():
+        names = (name for name, _ in block.module.named_parameters())
+        ran[block.form] |= {n for n in names if (full := join(block.path, n)) in reached or full not in known}
+    found = {}
+    for block in blocks if unreached else ():
+        for name in (
+            join(block.path, n) for n, _ in block.module.named_parameters() if n not in ran[block.form]
+        ):
+            lineage = [*ancestors(name), name]
+            owner = next(path for path in reversed(lineage) if path in trace.calls or not path)
+            key = name.removeprefix(join(owner, "")).partition(".")[0]
+            is_mentioned = has_users_code(modules[owner]) and key in words_of(modules[owner])
+            if is_mentioned and (layer := next((path for path in lineage if path in unreached), None)):
+                found[block] = layer
+    return found
+
+
+def _reached(trace: Trace) -> set[str]:
+    """The tensors that are used by paths through the model."""
+    return {name for each in trace.paths if each.path.kind is not PathKind.LAYER for name in each.reached}

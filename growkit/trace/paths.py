@@ -34,9 +34,6 @@ class PathKind(Enum):
     LAYER = auto()  # a submodule that no other path called
 
 
-Source = PathKind
-
-
 class Override(NamedTuple):
     """Another value for an attribute of some modules, or for an argument of their forward pass."""
 
@@ -73,10 +70,6 @@ class Path:
     branch: Branch | None = None
     # The number of valid token ids for those inputs, by position, that the trace saw looked up in a table.
     vocabularies: dict[int, int] = field(default_factory=dict)
-
-    @property
-    def source(self) -> PathKind:
-        return self.kind
 
     def map(self, change: Change) -> Path:
         example, argument = self.example.map(change), self.argument

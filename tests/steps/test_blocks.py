@@ -79,7 +79,7 @@ def test_refusals(make, options, message):
         growkit.deepen(make(), X, **options)
 
 
-def test_a_loop_over_a_stored_count_follows_and_one_over_a_literal_is_refused():
+def test_a_loop_over_a_stored_count_follows_and_one_over_a_literal_gets_a_chain():
     def make(count):
         def forward(m, x):
             x = m.stem(x)
@@ -90,8 +90,7 @@ def test_a_loop_over_a_stored_count_follows_and_one_over_a_literal_is_refused():
         return Net(forward, stem=nn.Linear(4, 6), blocks=nn.ModuleList([Block(), Block()]), num_layers=2)
 
     assert growkit.deepen(make(lambda m: m.num_layers), X, 3).num_layers == 5
-    with pytest.raises(growkit.GrowkitError, match="no block can be repeated"):
-        growkit.deepen(make(lambda m: 2), X, 1)
+    assert growkit.report(growkit.deepen(make(lambda m: 2), X, 1)).layers == ["blocks.1.1"]
 
 
 @pytest.mark.parametrize("inplace", [False, True])
