@@ -50,6 +50,10 @@ def results_in(output: Mapping[str, Any]) -> list[Any]:
     """
     has_logits = any("logits" in key and "router" not in key for key in output)
     inside = ("hidden_state", "attentions", "past_key_values") * has_logits
+    # What a tower made of an image or a sound, with the blocks that the text model never reads.
+    inside += tuple(f"{tower}_outputs" for tower in ("image", "video", "audio", "vision")) * (
+        has_logits or "last_hidden_state" in output
+    )
     inside += ("loss",) * (has_logits and any(key in output for key in ("aux_loss", "auxiliary_outputs")))
     return [item for key, item in output.items() if not any(word in key for word in inside)]
 
