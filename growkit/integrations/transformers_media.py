@@ -93,6 +93,7 @@ def _images(config: Any, accepted: set[str]) -> Iterator[Inputs]:
             sharp = _setting(config, "high_res_vision_config", "image_size", default=1)
             beside = {"image_sizes": size, "high_res_pixel_values": _noise(1, 3, sharp, sharp)}
             yield {name: picture} | beside
+            yield {name: picture, "high_res_pixel_values": beside["high_res_pixel_values"]}
             yield {name: picture[None]} | beside
             patches = side // _setting(config, "vision_config", "patch_size", default=16)
             mask = {"image_attention_mask": _ones(1, 2, patches, patches)}
@@ -100,7 +101,8 @@ def _images(config: Any, accepted: set[str]) -> Iterator[Inputs]:
 
 
 def _videos(config: Any, accepted: set[str]) -> Iterator[Inputs]:
-    yield from _patches(config, accepted, "pixel_values_videos", "video")
+    one_frame = {"num_frames_per_video": _ones(1), "video_second_per_grid": _ones(1)}
+    yield from (form | one_frame for form in _patches(config, accepted, "pixel_values_videos", "video"))
     for picture in _pictures(config):
         yield {"pixel_values_videos": picture[None]}
 

@@ -55,19 +55,19 @@ def find_towers(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Towers]:
             if (path and not has_config(module)) or path.startswith(inside):
                 continue
             arguments = inspect.signature(module.forward).parameters
-            if any(_has_word(name, medium.argument_words) for name in arguments) and (
-                names := [
-                    join(path, name)
-                    for name, child in module.named_modules()
-                    if _has_word(name.rpartition(".")[2], medium.tower_words) and _has_matrix(child)
-                ]
-            ):
-                yield Towers(path, module, medium, names)
-                inside += (f"{path}." if path else "",) if has_config(module) else ()
+            if any(_has_word(name, medium.argument_words) for name in arguments):
+                is_known = has_config(module)
+                # In transformers, a tower with no such word in its name is called the encoder.
+                names = _named(module, medium.tower_words) or _named(module, ["encoder"] * is_known)
+                if names:
+                    yield Towers(path, module, medium, [join(path, name) for name in names])
+                    inside += (f"{path}." if path else "",) * is_known
 
 
-def _has_matrix(module: nn.Module) -> bool:
-    return any(parameter.ndim > 1 for parameter in module.parameters())
+def _named(module: nn.Module, words: Sequence[str]) -> list[str]:
+    """The submodules with weights that have one of the words in their own name."""
+    found = ((name, child) for name, child in module.named_modules() if _has_word(name.split(".")[-1], words))
+    return [name for name, child in found if any(parameter.ndim > 1 for parameter in child.parameters())]
 
 
 class _RowCounter(TorchFunctionMode):
