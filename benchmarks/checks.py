@@ -119,6 +119,17 @@ def idle_parameters(model: nn.Module, inputs: Any) -> list[str]:
     return sorted(idle)
 
 
+def idle_blocks(model: nn.Module, paths: Sequence[str], examples: Sequence[Any]) -> list[str]:
+    """List the blocks in which a real backward pass from the model's first output moves no weight."""
+    model.zero_grad()
+    torch.manual_seed(0)
+    for example in examples if paths else ():
+        output = next(output_tensors(Example.of(example).cloned().call(model)))
+        (output * torch.randn_like(output)).sum().backward()
+    blocks = {path: model.get_submodule(path).parameters() for path in paths}
+    return [path for path, own in blocks.items() if not any(p.grad is not None and p.grad.any() for p in own)]
+
+
 def _expected(axis: AxisGrowth, alive: torch.Tensor) -> torch.Tensor:
     """Every new channel should be alive, except for the copy of a dead one."""
     expected = torch.ones_like(alive)
