@@ -33,7 +33,7 @@ TINY = {
     r"(num|encoder)(_attention)?_heads|attention_heads": 4,
     "(global_)?head_dim|dim_head": 8,
     r"(moe_)?intermediate_size(_mlp)?|(encoder_)?ffn_dim|mlp_dim|projector_hidden_size": 48,
-    r"(out_|encoder_)?hidden_size|d_model|embed_dim|projection_(dim|size)|output_dim|hidden_dim": 32,
+    r"(out_|encoder_)?hidden_size|d_model|(word_)?embed(_proj)?_dim|projection_(dim|size)|output_dim|hidden_dim": 32,
     "num_hidden_layers|(encoder_|num_)?layers|depth": 4,
     "image_size": 16,
     "patch_size": 4,

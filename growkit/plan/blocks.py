@@ -11,7 +11,7 @@ from torch import nn
 
 from growkit.couple.coupler import couple
 from growkit.errors import NothingToGrowError, some
-from growkit.plan.block_lists import BlockList, find_lists, is_block
+from growkit.plan.block_lists import BlockList, block_lists, find_lists, is_block  # noqa: F401
 from growkit.plan.identity import Constants, Identity, IdentitySearch
 from growkit.plan.patterns import matching
 from growkit.torch_private import children_of

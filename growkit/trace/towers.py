@@ -19,6 +19,7 @@ from growkit.trace.restore import restoring
 
 # How many numbers of placeholder tokens are tried for one form of an input.
 _MOST_COUNTS = 4
+_ENCODERS = ("encoder", "model.encoder")
 
 
 class Towers(NamedTuple):
@@ -58,8 +59,8 @@ def find_towers(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Towers]:
             if any(_has_word(name, medium.argument_words) for name in arguments):
                 is_known = has_config(module)
                 # In transformers, a tower with no such word in its name is called the encoder.
-                names = _named(module, medium.tower_words) or _named(module, ["encoder"] * is_known)
-                if names:
+                encoders = (name for name in _named(module, ["encoder"]) if is_known and name in _ENCODERS)
+                if names := _named(module, medium.tower_words) or list(encoders):
                     yield Towers(path, module, medium, [join(path, name) for name in names])
                     inside += (f"{path}." if path else "",) * is_known
 
