@@ -138,7 +138,7 @@ def _measure(model: Any, grow: Callable[[], Any], media: dict[str, Example]) -> 
     with tempfile.TemporaryDirectory() as folder:
         growkit.save(grown, folder)
         is_native = Path(folder, "config.json").exists()
-        again = type(model).from_pretrained(folder) if is_native else growkit.load(folder)
+        again = type(model).from_pretrained(folder) if is_native else growkit.load(folder, model)
         difference = max(output_difference(model, again, example) for example in media.values())
         layers = growkit.report(grown).layers
         dead = idle_blocks(again, layers, list(media.values()))

@@ -19,6 +19,9 @@ class BlockList(NamedTuple):
     names: tuple[str, ...]
     is_container: bool = True
 
+    def __hash__(self) -> int:
+        return hash((self.path, self.names[0]))
+
 
 def numbered(name: str) -> tuple[str, int | None]:
     """Split a name such as "block3" into its stem and its number."""

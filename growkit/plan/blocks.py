@@ -1,7 +1,7 @@
 """Find the blocks that can be repeated, each with the values that make a copy of it return its input."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from growkit.couple.coupler import couple
-from growkit.errors import NothingToGrowError, some
+from growkit.errors import NothingToGrowError, RequestError, some
 from growkit.plan.block_lists import BlockList, block_lists, find_lists, is_block  # noqa: F401
 from growkit.plan.identity import Constants, Identity, IdentitySearch
 from growkit.plan.patterns import matching
@@ -85,6 +85,8 @@ def find_blocks(
     if not (blocks := [b for b in allowed if (b in level or b.path in named) and b.path not in skipped]):
         repeatable = [block.path for block in _at_one_level(residual or found)]
         raise NothingToGrowError(f"only= and skip= leave no block to repeat; there are {some(repeatable)}")
+    for inner, outer in _nested({block.home for block in blocks if block.path in named}):
+        raise RequestError(f"{inner.path} lies inside {outer.path}; deepen them one after the other")
     return blocks
 
 
@@ -108,7 +110,17 @@ def _at_one_level(blocks: list[Block]) -> list[Block]:
     for block in blocks:
         if inner := inside.get(block.path):
             dropped.update(inner if counts[block.parent] > 1 and len(inner) <= 2 else [block.path])
-    return [block for block in blocks if block.path not in dropped]
+    blocks = [block for block in blocks if block.path not in dropped]
+    # New blocks in a list would rename the lists inside its other members, so only the longer grows.
+    sizes = Counter(block.home for block in blocks)
+    shorter = {min(pair, key=sizes.__getitem__) for pair in _nested(sizes)}
+    return [block for block in blocks if block.home not in shorter]
+
+
+def _nested(lists: Collection[BlockList]) -> list[tuple[BlockList, BlockList]]:
+    """The pairs of a list and another, in one of whose members it lies."""
+    members = {join(home.path, name): home for home in lists for name in home.names}
+    return [(home, members[path]) for home in lists for path in (*ancestors(home.path), home.path) if path in members]
 
 
 class _Finder:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from growkit.steps._trial import Proof, Trial
 from growkit.torch_private import children_of
 from growkit.trace.attributes import ancestors, join
 from growkit.trace.code import has_users_code
+from growkit.trace.paths import PathKind
 from growkit.trace.tensors import named_tensors
 from growkit.verify.alive import unread_blocks
 from growkit.verify.bisection import find_faults
@@ -29,6 +31,7 @@ from growkit.verify.reference import follow
 
 # After so many places of a list have failed, only every second one of the rest is tried, and so on.
 _PATIENCE = 4
+_GIVEN = (PathKind.GIVEN, PathKind.TRAINING)
 
 
 class Verdict(NamedTuple):
@@ -49,12 +52,15 @@ def judge(trial: Trial, plan: DeepenPlan) -> Verdict:
     with trial.installed(plan, {}) as grown:
         if cache_shortage(grown) > shortage:
             return Verdict(found, "transformers' generate would make a cache with too few layers")
-        watched = {
-            path: _watched(grown.get_submodule(path), names)
-            for path, names in plan.constants_by_block().items()
-        }
-        paths = (follow(case.path, [plan.change]) for case in trial.reference.cases)
-        unread = unread_blocks(grown, paths, watched)
+        given = {name for each in trial.trace.paths if each.path.kind in _GIVEN for name in each.reached}
+        in_given = {path for name in given for path in ancestors(name)}
+        watched: dict[bool, dict[str, list[torch.Tensor]]] = {True: {}, False: {}}
+        for path, names in plan.constants_by_block().items():
+            watched[plan.change.added[path] in in_given][path] = _watched(grown.get_submodule(path), names)
+        # The copy of a block that the examples run has to be read there, and not just by some other method.
+        paths = [follow(case.path, [plan.change]) for case in trial.reference.cases]
+        unread = unread_blocks(grown, (path for path in paths if path.kind in _GIVEN), watched[True])
+        unread |= unread_blocks(grown, paths, watched[False])
     if uncalled := [path for path, is_called in unread.items() if not is_called]:
         return Verdict(found, f"the model's code never calls {uncalled[0]}", uncalled)
     return Verdict(found, f"no gradient from the outputs reaches {next(iter(unread))}" if unread else "")
@@ -111,7 +117,7 @@ class PlaceSearch:
             for plan in self._plans(sources, as_chains, blocks):
                 if not (verdict := self._verdict(plan)).failure:
                     return plan, verdict
-            verdict = self._verdict(next(self._plans(sources, as_chains)))
+            verdict = min(map(self._verdict, self._plans(sources, as_chains)), key=attrgetter("difference"))
             self.failure = self.failure or verdict.failure
             if not may_move:
                 break

@@ -24,8 +24,9 @@ def is_record(value: Any) -> bool:
 
 
 def attributes_of(record: Any) -> dict[str, Any]:
-    slots = [name for name in getattr(record, "__dataclass_fields__", ()) if hasattr(record, name)]
-    return vars(record) if hasattr(record, "__dict__") else {name: getattr(record, name) for name in slots}
+    if hasattr(record, "__dict__"):
+        return vars(record)
+    return {name: getattr(record, name) for name in record.__dataclass_fields__ if hasattr(record, name)}
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], depth: int = _DEPTH) -> Any:

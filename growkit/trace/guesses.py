@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from growkit.torch_private import Convolution
+from growkit.torch_private import Convolution, parameters_of
 from growkit.trace.example import Example
 from growkit.trace.graph import Trace
 
@@ -32,7 +32,7 @@ def _batch(trace: Trace) -> tuple[int, ...]:
 
 
 def _for_layer(trace: Trace, layer: nn.Module) -> list[torch.Tensor]:
-    """What the first layer with weights inside would take."""
+    """Make inputs that fit the first layer with weights inside."""
     batch, *rest = _batch(trace)
     length = rest[0] if rest else _LENGTH
     for first in layer.modules():
@@ -50,7 +50,7 @@ def _for_layer(trace: Trace, layer: nn.Module) -> list[torch.Tensor]:
 
 
 def _for_modules(trace: Trace, modules: Sequence[nn.Module]) -> list[torch.Tensor]:
-    """What they were seen to take, or else what they would."""
+    """Make inputs like those that the modules were seen to take, or else that fit their first layers."""
     paths, found = {id(module): path for path, module in trace.modules}, []
     for module in modules:
         first = next((paths[id(m)] for m in module.modules() if paths.get(id(m)) in trace.calls), None)
@@ -84,10 +84,13 @@ def guessed_calls(
 
 
 def optional_tensors(trace: Trace, name: str) -> list[torch.Tensor]:
-    """What a module may take in place of None: input for its idle layers, a mask, labels or a state."""
+    """Make tensors to pass a module in place of None: input for its idle layers, a mask, labels or a state."""
     module, call = dict(trace.modules)[name], trace.calls[name][0]
     paths = {id(child): path for path, child in trace.modules}
     idle = [child for child in module.children() if paths[id(child)] not in trace.calls]
+    # An argument may be handed down to a layer in each block.
+    layers = (m for m in module.modules() if paths[id(m)] not in trace.calls and parameters_of(m))
+    further = [tensor for layer in layers for tensor in _for_layer(trace, layer)]
     shapes = [node.meta["shape"] for node in (*call.inputs[:1], *call.outputs[:1])]
     # The mask of a sequence may leave out its class token.
     leading = [(shape[0], shape[1] - less) for shape in shapes if len(shape) in (2, 3) for less in (0, 1)]
@@ -95,4 +98,4 @@ def optional_tensors(trace: Trace, name: str) -> list[torch.Tensor]:
     masks = [_made(trace, shape, dtype) for dtype in (torch.bool, torch.long) for shape in leading]
     inner = [c for child in module.children() for c in trace.calls.get(paths[id(child)], ())[:1]]
     states = _like(trace, [*call.inputs[:1], *(node for c in inner for node in c.outputs)])
-    return _distinct([*_for_modules(trace, idle), *masks, *states])[:_MOST_GUESSES]
+    return _distinct([*_for_modules(trace, idle), *further, *masks, *states])[:_MOST_GUESSES]

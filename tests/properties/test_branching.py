@@ -1,17 +1,23 @@
-"""Generated models with several paths come back right on all of them."""
+"""Generated models with several paths come back right on all of them, and their new blocks can learn."""
 
-from branching import outcome, recipes, write
+import pytest
+from branching import deepenings, outcome, step_lists, widenings, write
 from hypothesis import given, settings
 
 
-def test_no_path_comes_back_wrong_and_few_models_are_refused():
+@pytest.mark.parametrize(
+    ("recipes", "count", "share"),
+    [(widenings, 40, 0.85), (deepenings, 25, 0.6), (step_lists, 10, 0.5)],
+    ids=["widening", "deepening", "lists of steps, saved and loaded between"],
+)
+def test_no_path_comes_back_wrong_and_few_models_are_refused(recipes, count, share):
     outcomes = []
 
-    @settings(max_examples=60)
+    @settings(max_examples=count)
     @given(recipes)
     def check(recipe):
         outcomes.append(outcome(recipe))
-        assert outcomes[-1] != "wrong", write(recipe)[0]
+        assert outcomes[-1] not in ("wrong", "dead"), write(recipe)[0]
 
     check()
-    assert outcomes.count("right") > 0.85 * len(outcomes)
+    assert outcomes.count("right") >= share * len(outcomes)

@@ -1,17 +1,25 @@
 """A hypothesis strategy for models with several paths. It writes their source, as a user would.
 
 The trunk has three hidden layers. Each feature adds code at one of them, and the calls that run that code.
+A list of blocks from `stacks` may follow the second layer.
 """
 
 import copy
+import tempfile
 import warnings
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from hypothesis import strategies as st
+from stacks import ARGUMENTS, METHODS as STACK_METHODS, first_block, stacks, write_stack
 
 import growkit
+from growkit.steps.depth import Depth
+from growkit.steps.lateral import Lateral
 
 INPUTS = 5
+KINDS = {"Deepen": growkit.Deepen, "Widen": growkit.Widen, "Lateral": Lateral, "Depth": Depth}
 # What a side layer reads of the activation h, whose width is w; and how many numbers that is.
 READS = {
     "all": ("h", lambda w: w),
@@ -103,10 +111,36 @@ _features = st.one_of(
     st.tuples(st.just("always"), _choice(STAPLES)),
     st.tuples(st.just("method"), _choice(METHODS)),
 )
-recipes = st.tuples(
-    st.lists(st.integers(3, 20).map(lambda half: 2 * half), min_size=3, max_size=3),
-    st.lists(st.tuples(_features, st.integers(0, 2), _choice(READS)), min_size=1, max_size=3),
-    st.booleans(),
+_deepenings = st.tuples(
+    st.just("Deepen"),
+    st.fixed_dictionaries(
+        {"blocks": st.integers(1, 3), "where": st.sampled_from(["even", "end", "stages", "the first"])}
+    ),
+)
+_steps = st.one_of(_deepenings, st.sampled_from([("Widen", {"channels": 2}), ("Lateral", {}), ("Depth", {})]))
+
+
+def _recipes(features, stack, steps):
+    return st.fixed_dictionaries(
+        {
+            "widths": st.lists(st.integers(3, 20).map(lambda half: 2 * half), min_size=3, max_size=3),
+            "features": st.lists(st.tuples(_features, st.integers(0, 2), _choice(READS)), **features),
+            "is_used": st.booleans(),
+            "stack": stack,
+            # Lists of steps. The model is saved and loaded after each, if it has blocks.
+            "growths": steps,
+        }
+    )
+
+
+widenings = _recipes({"min_size": 1, "max_size": 3}, st.none(), st.just([[("Widen", {"channels": 2})]]))
+deepenings = _recipes({"max_size": 1}, stacks, _deepenings.map(lambda step: [[step]]))
+step_lists = _recipes(
+    {"max_size": 1},
+    stacks,
+    st.lists(st.lists(_steps, min_size=1, max_size=3), min_size=1, max_size=2).filter(
+        lambda growths: sum(map(len, growths)) > 1
+    ),
 )
 
 
@@ -118,11 +152,16 @@ def _chain(start, layers):
 
 def write(recipe):
     """The source of a class, and an expression for each of its paths."""
-    widths, features, _ = recipe
+    widths, features, stack = recipe["widths"], recipe["features"], recipe["stack"]
     sizes = [INPUTS, *widths]
     init = [f"self.layer{i} = nn.Linear({sizes[i]}, {sizes[i + 1]})" for i in range(3)]
     init += [f"self.head = nn.Linear({widths[2]}, 2)"]
     arguments, stages, methods, calls = ["x"], [[], [], []], [], ["m(x)", "m.train()(x)"]
+    block = ""
+    if stack:
+        block, making, stages[1], stack_calls = write_stack(stack, widths[1])
+        init, arguments, calls = init + making, arguments + ARGUMENTS, calls + stack_calls
+        methods += STACK_METHODS.splitlines()
     for n, ((switch, effect), at, reading) in enumerate(features):
         read, count = READS[reading]
         w, prefix = widths[at], _chain("x", range(at + 1))
@@ -149,7 +188,8 @@ def write(recipe):
         *(f"    {line}" for line in [*body, "return self.head(h)"]),
     ]
     head = "import functools, torch\nfrom torch import nn\nimport torch.nn.functional as F\n"
-    head += "cells = functools.lru_cache(lambda a, b: a * b)\nclass Model(nn.Module):\n"
+    head += "from torch.utils.checkpoint import checkpoint\n"
+    head += f"cells = functools.lru_cache(lambda a, b: a * b)\n{block}class Model(nn.Module):\n"
     return head + "".join(f"    {line}\n" for line in (*lines, *methods)), calls
 
 
@@ -158,34 +198,71 @@ def _results(model, calls):
     for call in calls:
         before = copy.copy(vars(model))
         torch.manual_seed(1)
-        results.append(eval(call, {"m": model.eval(), "x": x, "torch": torch}))
+        # New blocks would shift the draws that decide which blocks are dropped.
+        with patch("torch.rand", lambda *shape: torch.full_like(torch.empty(*shape), 0.4)):
+            results.append(eval(call, {"m": model.eval(), "x": x, "torch": torch}))
         vars(model).update({key: value for key, value in before.items() if key.startswith("on")})
     return results
 
 
+def _learns(model, block):
+    """Whether a backward pass in train mode moves a weight of the block."""
+    model.zero_grad()
+    (output,) = _results(model, ["m.train()(x)"])
+    (output * torch.randn_like(output)).sum().backward()
+    return any(p.grad is not None and p.grad.any() for p in model.get_submodule(block).parameters())
+
+
+def _grown(model, recipe, build, folder):
+    """Return the model after the recipe's growths, and the new blocks that can't learn."""
+    x, dead = torch.randn(4, INPUTS, generator=torch.Generator().manual_seed(0)), []
+    first = recipe["stack"] and first_block(recipe["stack"])
+    for growth in recipe["growths"]:
+        steps = []
+        for kind, options in growth:
+            is_named = options.get("where") == "the first"
+            steps.append(KINDS[kind](**options | {"where": first or "even"} if is_named else options))
+            first = first if kind != "Deepen" else None  # It may have a new name now.
+        model = growkit.grow(model.eval(), x, steps)
+        blocks = [name for name in growkit.report(model).layers if _is_block(model.get_submodule(name))]
+        dead += [name for name in blocks if not _learns(model, name)]
+        if recipe["stack"]:
+            growkit.save(model, file := Path(folder, f"{len(list(Path(folder).iterdir()))}.safetensors"))
+            model = growkit.load(file, model=build())
+    return model, dead
+
+
+def _is_block(module):
+    return type(module).__name__ == "Block"
+
+
 def outcome(recipe):
-    """Grow with an example of the plain path alone: "right" on every path, "refused", or "wrong"."""
+    """Grow with an example of the plain path alone, and compare on all paths.
+
+    Return "right", "wrong", "dead" if a new block can't learn, or "refused: " and the reason.
+    """
     source, calls = write(recipe)
     exec(source, namespace := {"__name__": "generated"})
+
+    def build():
+        torch.manual_seed(0)
+        return namespace["Model"]().eval()
+
     torch.set_default_dtype(torch.float64)
     try:
-        x = torch.randn(4, INPUTS, generator=torch.Generator().manual_seed(0))
-        torch.manual_seed(0)
-        expected = _results(namespace["Model"](), calls)
-        torch.manual_seed(0)
-        model = namespace["Model"]().eval()
-        if recipe[2]:
-            _results(model, calls)  # A model that has been used has its caches filled.
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                grown = growkit.expand(model, x, 2)
-        except growkit.GrowkitError:
-            return "refused"
-        try:
-            torch.testing.assert_close(_results(grown, calls), expected)
-            torch.testing.assert_close(_results(model, calls), expected)
-        except (RuntimeError, AssertionError):
-            return "wrong"
-        return "right"
+        with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
+            expected, model = _results(build(), calls), build()
+            if recipe["is_used"]:
+                _results(model, calls)  # A model that has been used has its caches filled.
+            try:
+                grown, dead = _grown(model, recipe, build, folder)
+            except growkit.GrowkitError as error:
+                return f"refused: {error}"
+            try:
+                torch.testing.assert_close(_results(grown, calls), expected)
+                torch.testing.assert_close(_results(model, calls), expected)
+            except (RuntimeError, AssertionError):
+                return "wrong"
+            return "dead" if dead else "right"
     finally:
         torch.set_default_dtype(torch.float32)
