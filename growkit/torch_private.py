@@ -89,6 +89,11 @@ def watching_modules(enter: Callable[..., None], leave: Callable[..., None]) -> 
             hooks._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
+def is_in_custom_function() -> bool:
+    """Whether the `forward` of an autograd function is running, which switches forward gradients off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def gradient_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 

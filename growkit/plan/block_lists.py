@@ -29,28 +29,35 @@ def numbered(name: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (name, None)
 
 
-def is_block(members: Sequence[nn.Module], position: int) -> bool:
-    """Whether a member has layers inside, and is of a neighbour's class or is the only one."""
-    neighbours = [*members[max(position - 1, 0) : position], *members[position + 1 : position + 2]]
-    member = members[position]
-    is_repeated = not neighbours or any(type(neighbour) is type(member) for neighbour in neighbours)
-    return (
-        is_repeated
-        and member is not None
-        and bool(children_of(member))
-        and any(True for _ in member.parameters())
-    )
+def block_positions(members: Sequence[nn.Module], may_alternate: bool) -> list[int]:
+    """Find the members that have layers inside, and are of a neighbour's class or are the only one.
+
+    In a list whose classes `may_alternate`, as attention and Mamba blocks do, it is enough that one recurs.
+    """
+    kinds = [type(member) for member in members]
+    alternates = may_alternate and len(set(kinds)) < len(kinds)
+    return [
+        place
+        for place, member in enumerate(members)
+        if member is not None and children_of(member) and any(True for _ in member.parameters())
+        if len(members) == 1
+        or kinds[max(place - 1, 0) : place + 2].count(kinds[place]) > 1
+        or (alternates and not isinstance(member, CONTAINERS))
+    ]
 
 
-def find_lists(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[tuple[BlockList, list[nn.Module]]]:
-    """Yield each list that has a block in it, with its members."""
+def find_lists(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[tuple[BlockList, dict[int, nn.Module]]]:
+    """Yield each list that has a block in it, with its blocks by their positions."""
     for path, module in modules:
         children, is_container = children_of(module), isinstance(module, CONTAINERS)
         for names in [list(children)] if is_container else _numbered_names(list(children)):
             members = [children[name] for name in names]
-            are_distinct = len(set(map(id, members))) == len(members)
-            if are_distinct and any(is_block(members, position) for position in range(len(members))):
-                yield BlockList(path, tuple(names), is_container), members
+            positions = block_positions(members, isinstance(module, nn.ModuleList))
+            if positions and len(set(map(id, members))) == len(members):
+                yield (
+                    BlockList(path, tuple(names), is_container),
+                    {place: members[place] for place in positions},
+                )
 
 
 def _numbered_names(names: list[str]) -> list[list[str]]:
@@ -63,4 +70,6 @@ def _numbered_names(names: list[str]) -> list[list[str]]:
 
 def block_lists(modules: Sequence[tuple[str, nn.Module]]) -> dict[str, list[nn.Module]]:
     """The members of each container of blocks, by its path."""
-    return {found.path: members for found, members in find_lists(modules) if found.is_container}
+    by_path = dict(modules)
+    paths = (found.path for found, _ in find_lists(modules) if found.is_container)
+    return {path: list(children_of(by_path[path]).values()) for path in paths}

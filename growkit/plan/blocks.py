@@ -11,7 +11,7 @@ from torch import nn
 
 from growkit.couple.coupler import couple
 from growkit.errors import NothingToGrowError, RequestError, some
-from growkit.plan.block_lists import BlockList, block_lists, find_lists, is_block  # noqa: F401
+from growkit.plan.block_lists import BlockList, block_lists, find_lists  # noqa: F401
 from growkit.plan.identity import Constants, Identity, IdentitySearch
 from growkit.plan.patterns import matching
 from growkit.torch_private import children_of
@@ -120,7 +120,12 @@ def _at_one_level(blocks: list[Block]) -> list[Block]:
 def _nested(lists: Collection[BlockList]) -> list[tuple[BlockList, BlockList]]:
     """The pairs of a list and another, in one of whose members it lies."""
     members = {join(home.path, name): home for home in lists for name in home.names}
-    return [(home, members[path]) for home in lists for path in (*ancestors(home.path), home.path) if path in members]
+    return [
+        (home, members[path])
+        for home in lists
+        for path in (*ancestors(home.path), home.path)
+        if path in members
+    ]
 
 
 class _Finder:
@@ -133,8 +138,8 @@ class _Finder:
         """The members of lists that the model calls and that keep a shape."""
         ordered = []
         for home, members in find_lists(self.trace.modules):
-            for position in (place for place in range(len(members)) if is_block(members, place)):
-                ordered += self._block(home, position, members[position])
+            for position, module in members.items():
+                ordered += self._block(home, position, module)
         return self._pooled([block for _, block in sorted(ordered, key=lambda item: item[0])])
 
     def _pooled(self, blocks: list[Block]) -> list[Block]:

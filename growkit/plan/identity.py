@@ -173,8 +173,9 @@ class IdentitySearch:
         return next(settled, options[0] if options else None)
 
     def _is_settled(self, constants: Constants) -> bool:
-        known = self.found.constants
-        return all(known.get(name) == value or self.holds(name, value) for name, value in constants.items())
+        """Whether another call has chosen some of these constants, or the weights have all of them."""
+        is_chosen = not self.found.constants.keys().isdisjoint(constants)
+        return is_chosen or all(self.holds(name, value) for name, value in constants.items())
 
 
 def _operation(value: Value) -> str:

@@ -15,7 +15,8 @@ from growkit.integrations.timm import follow_blocks
 from growkit.limits import MAX_LAYERS
 from growkit.plan.block_lists import CONTAINERS, numbered
 from growkit.plan.change import Change
-from growkit.settings.depths import renumber
+from growkit.settings.depths import follow_new_blocks, renumber
+from growkit.settings.lists import without_copies
 from growkit.steps._plan import Attributes, Count, Plan
 from growkit.torch_private import children_of
 from growkit.trace import attributes
@@ -102,9 +103,8 @@ class DeepenPlan(Plan):
         made = self.make_blocks(model)
         for insertion in self.insertions:
             _insert(model, insertion, made)
-            for path in insertion.entries:
-                entries = attributes.read(model, path)
-                attributes.write(model, path, type(entries)(entries[old] for old in insertion.order))
+            if not insertion.is_chain and isinstance(model.get_submodule(insertion.path), CONTAINERS):
+                follow_new_blocks(model, insertion.path, insertion.order, insertion.entries)
             follow_blocks(model, insertion.paths())
         current = named_tensors(model)
         swap_tensors(model, {n: _filled(current[n], v) for n, v in self.constants.items() if n in current})
@@ -129,8 +129,7 @@ class DeepenPlan(Plan):
         super().revert_config(holder)
         for insertion in self.insertions:
             for path in (path for path in insertion.entries if path.startswith("config.")):
-                entries = zip(attributes.read(holder, path), insertion.are_new(), strict=True)
-                attributes.write(holder, path, [entry for entry, is_new in entries if not is_new])
+                attributes.write(holder, path, without_copies(attributes.read(holder, path), insertion.order))
 
     def record(self) -> Change:
         placed = [member for each in self.insertions for member in each.paths()]

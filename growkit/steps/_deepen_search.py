@@ -195,7 +195,7 @@ class PlaceSearch:
             for home, order in layout.items()
             if home.is_container and home not in self.backward
         }
-        kept = orders
+        kept = self.settings.keep_patterns(orders)
         moved = {home: list(kept[home.path]) if home.path in orders else own for home, own in layout.items()}
         allowed = {(block.home.path, block.position) for block in blocks}
         copied = (

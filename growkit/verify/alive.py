@@ -4,7 +4,6 @@ No backward pass runs. The blocks' results are marked in autograd's graph, which
 the marks are looked for behind the outputs. So it takes one forward pass, and little memory.
 """
 
-import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from growkit.errors import Attempt
+from growkit.torch_private import is_in_custom_function
 from growkit.trace.containers import output_tensors
 from growkit.trace.paths import Path, PathKind
 from growkit.trace.restore import restoring
@@ -45,7 +45,7 @@ class _Marker(TorchFunctionMode):
             self.called.add(block)
             if is_recorded:
                 result = _marked(result, self.marks[block])
-            elif _is_in_custom_function():
+            elif is_in_custom_function():
                 self.recomputed.add(block)
         return result
 
@@ -71,13 +71,6 @@ def _marked(result: Any, mark: torch.Tensor) -> Any:
     if type(result) is tuple:
         return tuple(_marked(item, mark) for item in result)
     return result + mark.to(result.dtype) if _is_float(result) else result
-
-
-def _is_in_custom_function() -> bool:
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_qualname != "Function.apply":
-        frame = frame.f_back
-    return frame is not None
 
 
 def _drop(_: Any) -> None:
