@@ -25,7 +25,10 @@ def recipes(kind: str, count: int, number: int) -> list[dict]:
 
     @seed(number)
     @settings(
-        max_examples=8 * count, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+        max_examples=8 * count,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
     )
     @given(getattr(branching, kind))
     def collect(recipe: dict) -> None:
@@ -45,7 +48,8 @@ def main() -> None:
     results = json.loads(options.results.read_text()) if options.results.exists() else {}
     for kind, count in COUNTS.items():
         outcomes = results[kind] = Counter(results.get(kind, {}))
-        for recipe in recipes(kind, count, options.seed)[outcomes.total() :] if outcomes.total() < count else ():
+        done = outcomes.total()
+        for recipe in recipes(kind, count, options.seed)[done:] if done < count else ():
             if (found := branching.outcome(recipe)) != "right":
                 print(found, recipe, sep="\n    ", flush=True)
             # Names and numbers are taken out of a reason, so that like reasons are counted together.

@@ -84,7 +84,7 @@ def guessed_calls(
 
 
 def optional_tensors(trace: Trace, name: str) -> list[torch.Tensor]:
-    """Make tensors to pass a module in place of None: input for its idle layers, a mask, labels or a state."""
+    """Make tensors to pass in place of None: input for the idle layers, a mask, labels or a state."""
     module, call = dict(trace.modules)[name], trace.calls[name][0]
     paths = {id(child): path for path, child in trace.modules}
     idle = [child for child in module.children() if paths[id(child)] not in trace.calls]

@@ -12,7 +12,8 @@ from unittest.mock import patch
 
 import torch
 from hypothesis import strategies as st
-from stacks import ARGUMENTS, METHODS as STACK_METHODS, first_block, stacks, write_stack
+from stacks import ARGUMENTS, first_block, stacks, write_stack
+from stacks import METHODS as STACK_METHODS
 
 import growkit
 from growkit.steps.depth import Depth

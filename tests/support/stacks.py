@@ -11,7 +11,7 @@ BLOCKS = {
     "batch norm": ("self.norm = nn.BatchNorm1d({w}, momentum=0.0)", "h", "(h + self.norm(y)).relu()"),
     "layer scale": ("self.gain = nn.Parameter(torch.randn({w}))", "h", "h + self.gain * y"),
     "zero at the start": (
-        "self.gain = nn.Parameter(torch.ones({w})); self.down.weight.data.zero_(); self.down.bias.data.zero_()",
+        "self.gain = nn.Parameter(torch.ones({w})); [p.data.zero_() for p in self.down.parameters()]",
         "h",
         "h + self.gain * y",
     ),
@@ -50,7 +50,11 @@ HOLDERS = {
     "list": (LIST, LOOP, "blocks.0"),
     "sequential": ("self.blocks = nn.Sequential(*blocks)", LOOP, "blocks.0"),
     "backwards": (LIST, "for block in reversed(self.blocks): h = block(h, *rest)", "blocks.0"),
-    "counted": (f"{LIST}; self.n = {{n}}", "for i in range(self.n): h = self.blocks[i](h, *rest)", "blocks.0"),
+    "counted": (
+        f"{LIST}; self.n = {{n}}",
+        "for i in range(self.n): h = self.blocks[i](h, *rest)",
+        "blocks.0",
+    ),
     "literal count": (LIST, "for i in range({n}): h = self.blocks[i](h, *rest)", "blocks.0"),
     "dictionary": (DICT, "for block in self.blocks.values(): h = block(h, *rest)", "blocks.a"),
     "listed keys": (
@@ -66,7 +70,11 @@ HOLDERS = {
     "numbered and listed": (f"{NUMBERED}; self.blocks = blocks", LOOP, "block1"),
     "called by name": (NUMBERED, "{by_name}", "block1"),
     "read midway": (LIST, "h = self._states(h, rest)[1]", "blocks.0"),
-    "tapped": (f"{LIST}; self.tap = 1", "found = self._states(h, rest); h = found[self.tap] + found[-1]", "blocks.0"),
+    "tapped": (
+        f"{LIST}; self.tap = 1",
+        "found = self._states(h, rest); h = found[self.tap] + found[-1]",
+        "blocks.0",
+    ),
     "with states": (
         LIST,
         "found = self._states(h, rest); h = found[-1]\nif states: return found",
@@ -116,7 +124,10 @@ def write_stack(stack, w):
     """The source of the class `Block`, the model's lines that make and run the blocks, and calls to check."""
     layers, given, result = BLOCKS[stack["block"]]
     traits = [[text.format(name=name, w=w) for text in TRAITS[name]] for name in stack["traits"]]
-    init = ["super().__init__()", f"self.rank, self.up, self.down = rank, nn.Linear({w}, 6), nn.Linear(6, {w})"]
+    init = [
+        "super().__init__()",
+        f"self.rank, self.up, self.down = rank, nn.Linear({w}, 6), nn.Linear(6, {w})",
+    ]
     init += [layers.format(w=w), *(trait[0] for trait in traits)]
     init += ["for p in self.norm.parameters(): p.data.uniform_(0.5, 1.5)"] * ("norm" in layers)
     body = [f"y = self.down(self.up({given}).tanh())", *(trait[1] for trait in traits), f"return {result}"]
