@@ -17,7 +17,7 @@ from growkit.recipes.images.reading import read_images
 from growkit.recipes.learning import heads, held_out
 from growkit.recipes.learning.extraction import batch_size, fastest_machine
 from growkit.recipes.learning.features import Features
-from growkit.recipes.learning.folders import find_photos
+from growkit.recipes.learning.photos import find_photos
 from growkit.recipes.learning.start import backbone_of, new_classifier
 from growkit.recipes.learning.taps import choose_taps
 from growkit.recipes.opening import open_model
@@ -35,11 +35,16 @@ class Data:
         self.backbone = backbone_of(opened.model)
         self.preprocessing = opened.start.preprocessing.model_copy(update={"size": SIZE})
         train, test = find_photos(root / "train"), find_photos(root / "test")
-        self.name, self.classes, self.paths = root.name, len(train.classes), train.paths + test.paths
-        self.labels = torch.tensor(train.labels + test.labels)
-        held = held_out.choose(torch.tensor(train.labels), torch.tensor(train.keys), self.classes)
+        self.name, self.classes, self.paths = (
+            root.name,
+            len(train.classes),
+            [photo.source for photo in train.items + test.items],
+        )
+        self.labels = torch.tensor([train.classes.index(photo.label) for photo in train.items + test.items])
+        self.keys = torch.tensor([photo.key for photo in train.items])
+        held = held_out.choose(self.labels[: len(self.keys)], self.keys, self.classes)
         self.is_test = torch.arange(len(self.paths)) >= len(held)
-        self.is_held = F.pad(held, (0, len(test.paths)))
+        self.is_held = F.pad(held, (0, len(test.items)))
 
     def inputs(self, rows: torch.Tensor) -> torch.Tensor:
         return self.preprocessing.normalize(

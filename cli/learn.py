@@ -1,6 +1,6 @@
 """`growkit learn`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +22,16 @@ architecture_option = click.option(
 device_option = click.option(
     "--device", default="auto", show_default=True, help="cpu, cuda, cuda:1 and so on."
 )
+unknown_option = click.option(
+    "--unknown",
+    type=float,
+    metavar="RATE",
+    help="Turn strange images away, and about this share of known ones, such as 0.1.",
+)
 
 
 @click.command(cls=Command, example="week2 --model week1.safetensors -o week2.safetensors")
-@click.argument("folder", type=click.Path(path_type=Path))
+@click.argument("folder", metavar="FOLDER_OR_CSV", type=click.Path(path_type=Path))
 @click.option(
     "--model",
     required=True,
@@ -48,7 +54,7 @@ device_option = click.option(
 @device_option
 @click.option("--force", is_flag=True, help="Replace the output file if it exists.")
 def learn(folder: Path, model: str, output: Path, **options: Any) -> None:
-    """Learn the classes in FOLDER, which has a folder of images for each.
+    """Learn from a folder with a folder of images for each class, or a CSV with the columns path and label.
 
     An earlier output keeps its classes, and needs none of its images. After a stop, the same command goes on.
     """
@@ -63,24 +69,39 @@ def learn(folder: Path, model: str, output: Path, **options: Any) -> None:
         click.echo(printable(line))
 
 
-def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
+def accuracy_text(share: float | None, images: int, digits: int = 0) -> str:
+    """A percentage would claim too much of a few images."""
+    if share is None:
+        return "-"
+    return f"{round(share * images)} of {images}" if images < 5 else f"{share:.{digits}%}"
+
+
+def balanced_text(share: float, interval: Sequence[float], classes: int) -> str:
+    return (
+        f"Balanced accuracy, the mean of {classes:,} classes: {share:.1%} "
+        f"(95% interval {interval[0]:.0%} to {interval[1]:.0%})."
+    )
 
 
 def _row(row: "ClassReport") -> list[str]:
     counts = (f"{count:,}" for count in (row.images, row.total_images, row.held_out))
-    return [row.name, *counts, _percent(row.accuracy), row.taken_for or ""]
+    return [row.name, *counts, accuracy_text(row.accuracy, row.held_out), row.taken_for or ""]
 
 
 def _summary(report: "LessonReport") -> Iterator[str]:
     yield f"Lesson {report.lesson}, method {report.method}. Classes so far: {len(report.classes):,}."
-    if report.held_out:
-        yield f"This folder: {report.accuracy:.1%} of {report.held_out:,} held-out images are labelled right."
-    if report.earlier_held_out:
-        yield (
-            f"Earlier lessons: {report.earlier_accuracy:.1%} of {report.earlier_held_out:,} held-out images, "
-            f"scored from their stored features; before this lesson, {report.earlier_accuracy_before:.1%}."
+    if report.balanced_accuracy is not None and report.interval and len(report.classes) > 1:
+        yield balanced_text(
+            report.balanced_accuracy, report.interval, sum(row.held_out > 0 for row in report.classes)
         )
+    if count := report.held_out:
+        yield f"This lesson's held-out images ({count:,}): {accuracy_text(report.accuracy, count, 1)} right."
+    if count := report.earlier_held_out:
+        now, before = (
+            accuracy_text(share, count, 1)
+            for share in (report.earlier_accuracy, report.earlier_accuracy_before)
+        )
+        yield f"Earlier lessons' held-out images ({count:,}): {now} right; before this lesson, {before}."
     elif report.lesson > 1:
         yield "Earlier lessons held no image out, so their accuracy is not known."
     if report.skipped:

@@ -5,6 +5,8 @@ import sys
 from typing import Any
 
 import click
+from growkit.cli.classes import classes
+from growkit.cli.evaluate import evaluate
 from growkit.cli.expand import expand
 from growkit.cli.export import export
 from growkit.cli.inspect import inspect
@@ -34,7 +36,7 @@ def growkit() -> None:
     """Grow a trained PyTorch model: same class, same function, new parts that learn."""
 
 
-for _command in (expand, inspect, verify, learn, predict, export, run, report, reproduce):
+for _command in (expand, inspect, verify, learn, predict, evaluate, classes, export, run, report, reproduce):
     growkit.add_command(_command)
 
 

@@ -4,15 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from growkit.recipes.learning.editing import edit_classes
+    from growkit.recipes.learning.evaluate import evaluate
     from growkit.recipes.learning.export import export
     from growkit.recipes.learning.learn import learn
     from growkit.recipes.learning.predict import predict
     from growkit.recipes.training.runs import load_test_sets, run
 
-__all__ = ["export", "learn", "load_test_sets", "predict", "run"]
+__all__ = ["edit_classes", "evaluate", "export", "learn", "load_test_sets", "predict", "run"]
 
 # Imported on first use, so that `growkit --help` does not wait for torch.
 _HOMES = {
+    "edit_classes": "learning.editing",
+    "evaluate": "learning.evaluate",
     "export": "learning.export",
     "learn": "learning.learn",
     "load_test_sets": "training.runs",

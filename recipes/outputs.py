@@ -3,9 +3,11 @@
 import os
 import re
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from growkit.errors import CheckpointError, refusing
+from growkit.store.files import as_private_as
 
 
 def check_output(out: Path, suffix: str, source: object, force: bool) -> None:
@@ -28,6 +30,12 @@ def check_output(out: Path, suffix: str, source: object, force: bool) -> None:
         ).close()
     except OSError as error:
         raise CheckpointError(f"can't write {out}: {error.strerror}") from error
+
+
+def as_private_as_model(model: object) -> AbstractContextManager[None]:
+    """Inside, a new file is no more open to others than the model's file, whose contents it takes over."""
+    is_file = isinstance(model, str | os.PathLike) and os.path.isfile(model)
+    return as_private_as(*[Path(str(model))] * is_file)
 
 
 def check_replaceable(out: Path, own: str, what: str) -> None:

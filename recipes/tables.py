@@ -32,7 +32,7 @@ def table(cells: Cells, *, markdown: bool = False) -> str:
     header, *rows = ([text.Text((markdown_text if markdown else printable)(c)) for c in row] for row in cells)
     laid_out = table.Table(box=box.MARKDOWN if markdown else None, pad_edge=markdown)
     for title, *column in zip(header, *rows, strict=True):
-        is_number = all(re.fullmatch(r"[-+\d.,%± ]*", cell.plain) for cell in column)
+        is_number = all(re.fullmatch(r"[-+\d.,%± ]*( of \d)?", cell.plain) for cell in column)
         laid_out.add_column(title, justify="right" if is_number else "left")
     for row in rows:
         laid_out.add_row(*row)

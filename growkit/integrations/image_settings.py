@@ -28,7 +28,8 @@ def of_timm(model: Any) -> Settings:
 def of_torchvision(name: str) -> Settings | None:
     """Those of the architecture's default weights."""
     weights = getattr(optional("torchvision.models").get_model_weights(name), "DEFAULT", None)
-    if not hasattr(transform := weights and weights.transforms(), "crop_size"):
+    transform: Any = weights and weights.transforms()
+    if not hasattr(transform, "crop_size"):
         return None
     size, crop = transform.crop_size[0], min(transform.crop_size[0] / transform.resize_size[0], 1)
     colours = {"mean": transform.mean, "std": transform.std}

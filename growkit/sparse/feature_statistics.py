@@ -60,6 +60,27 @@ class Statistics:
         self.counts[classes] += added
         return self
 
+    def regrouped(self, targets: torch.Tensor) -> "Statistics":
+        """Merge the classes that have the same entry in `targets`, and drop those with -1.
+
+        A dropped class's share of the scatter can't be taken out, so the scatter is scaled to fewer samples.
+        """
+        kept = targets >= 0
+        freedom, counts, means, targets = (
+            (self.counts - 1).clamp(min=0),
+            self.counts[kept],
+            self.means[kept],
+            targets[kept],
+        )
+        totals = counts.new_zeros(int(targets.max()) + 1).index_add_(0, targets, counts)
+        shares = (counts / totals[targets].clamp(min=1))[:, None]
+        merged = means.new_zeros(len(totals), means.shape[1]).index_add_(0, targets, means * shares)
+        apart = (means - merged[targets]) * counts[:, None].sqrt()
+        scatter = self.scatter * (freedom[kept].sum() / freedom.sum().clamp(min=1))
+        return Statistics(
+            totals, merged, scatter + (apart.square().sum(0) if scatter.ndim == 1 else apart.T @ apart)
+        )
+
     def moments(self, centre: torch.Tensor | float = 0) -> tuple[torch.Tensor, torch.Tensor]:
         """The Gram matrix of all samples around `centre`, and each class's sum: what `ridge` needs."""
         sums = (self.means - centre) * self.counts[:, None]
@@ -68,6 +89,8 @@ class Statistics:
 
 def ridge(matrix: torch.Tensor, penalty: torch.Tensor | float) -> Solve:
     """Solve with `penalty` added to the diagonal of a symmetric matrix, which is changed in place."""
+    if matrix.ndim == 1:
+        return lambda rows: rows / (matrix + penalty)
     matrix.diagonal().add_(penalty + 1e-12)
     factor = torch.linalg.cholesky(matrix)
     return lambda rows: torch.cholesky_solve(rows.T, factor).T

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from growkit.recipes.images.items import Source, opened
 from PIL import Image
 
 from growkit.errors import Attempt
@@ -16,11 +17,11 @@ _FULL_SCALES = (1, 255, 1023, 4095, 16383, 65535)
 _SAMPLED_FILES = 200
 
 
-def deep_values(file: Any, path: Path) -> np.ndarray | None:
+def deep_values(file: Any, path: Source) -> np.ndarray | None:
     """The values of an opened file that has more than 8 bits, and None for any other."""
     if file.mode.startswith(("I", "F")):
         return np.asarray(file, np.float32)
-    if not re.search(r"'RGB;16[BLN]'", repr(file.tile)):
+    if not isinstance(path, Path) or not re.search(r"'RGB;16[BLN]'", repr(file.tile)):
         return None
     # Of 16-bit colour Pillow keeps the high bytes. In the other byte order, those are the low ones.
     swapped = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
@@ -43,11 +44,11 @@ def _extremes(values: np.ndarray) -> Levels:
     )
 
 
-def levels_in(paths: Sequence[Path]) -> Levels | Literal["image"]:
+def levels_in(paths: Sequence[Source]) -> Levels | Literal["image"]:
     """One range for the deep images among these, so that a brighter image stays brighter."""
-    found = []
+    found: list[float] = []
     for path in paths[:: len(paths) // _SAMPLED_FILES + 1]:
-        with Attempt(f"reading {path}"), Image.open(path) as file:
+        with Attempt(f"reading {path}"), opened(path) as file:
             if (values := deep_values(file, path)) is not None:
                 found += _extremes(values)
     return (min(found), max(found)) if len(set(found)) > 1 else "image"

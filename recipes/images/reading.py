@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import torch
 from growkit.recipes.errors import DataError, is_out_of_memory
 from growkit.recipes.images import depth
+from growkit.recipes.images.items import Source, opened
 from growkit.recipes.images.preprocessing import Preprocessing
 from PIL import Image, ImageOps
 
@@ -17,7 +17,7 @@ from growkit.limits import free_memory
 
 
 def read_images(
-    paths: Sequence[Path], preprocessing: Preprocessing, skipped: dict[str, str] | None = None
+    paths: Sequence[Source], preprocessing: Preprocessing, skipped: dict[str, str] | None = None
 ) -> tuple[torch.Tensor, list[int]]:
     """Read files in parallel. Returns N×3×S×S bytes, and which of the paths those are.
 
@@ -46,14 +46,10 @@ def read_images(
     return torch.from_numpy(images if len(rows) == len(paths) else images[rows]), rows
 
 
-def read_image(path: Path, preprocessing: Preprocessing) -> np.ndarray:
+def read_image(path: Source, preprocessing: Preprocessing) -> np.ndarray:
     """Read one file as S×S×3 bytes. An image of that size is taken as it is."""
-    # Pillow's decoders raise many kinds of error on a damaged file. Given a path, it garbles a turned TIFF.
-    with (
-        refusing(DataError, f"can't read the image {path}"),
-        open(path, "rb") as stream,
-        Image.open(stream) as file,
-    ):
+    # Pillow's decoders raise many kinds of error on a damaged file.
+    with refusing(DataError, f"can't read the image {path}"), opened(path) as file:
         # JPEG can be decoded at a fraction of its size, which is several times faster.
         file.draft(None, (math.ceil(2 * preprocessing.size / preprocessing.crop),) * 2)
         image = _in_8_bits(file, path, preprocessing)
@@ -68,15 +64,16 @@ def read_image(path: Path, preprocessing: Preprocessing) -> np.ndarray:
         return np.array(fit(image.convert("RGB"), preprocessing))
 
 
-def _in_8_bits(file: Image.Image, path: Path, preprocessing: Preprocessing) -> Image.Image:
+def _in_8_bits(file: Image.Image, path: Source, preprocessing: Preprocessing) -> Image.Image:
     """Decode the file. Pillow would clip a deep image at 255."""
     if preprocessing.levels != "type":
         if (values := depth.deep_values(file, path)) is not None:
             return Image.fromarray(depth.as_bytes(values, preprocessing.levels))
     elif file.mode.startswith(("I", "F")):
         values = np.nan_to_num(np.asarray(file, np.float32))
-        values = values * 255 if file.mode == "F" else values // 257
-        return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+        scaled = (values * 255 if file.mode == "F" else values // 257).round().clip(0, 255).astype(np.uint8)
+        is_blanked = scaled.min() == scaled.max() and values.min() < values.max()
+        return Image.fromarray(depth.as_bytes(values, "image") if is_blanked else scaled)
     file.load()
     return file
 

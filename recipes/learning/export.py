@@ -1,4 +1,4 @@
-"""`export`: one ONNX file with the normalisation and the class names inside."""
+"""`export`: a classifier for use only, as ONNX or as a smaller file of growkit's."""
 
 import importlib.util
 import json
@@ -12,13 +12,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from growkit.recipes.errors import naming_lack_of_memory
+from growkit.recipes.learning.classifier import Classifier
 from growkit.recipes.learning.scorer import Scorer, open_scorer
+from growkit.recipes.learning.storage import copy_of
 from growkit.recipes.opening import Architecture
-from growkit.recipes.outputs import check_output
+from growkit.recipes.outputs import as_private_as_model, check_output
 from torch import nn
 
 from growkit.errors import CheckpointError, RequestError, VerificationError, refusing
 from growkit.progress import announce
+from growkit.sources.saving import write
 from growkit.store.files import PathLike, atomic
 
 # For the logarithms of the scores, relative to their range: most scores are too small to differ as they are.
@@ -28,7 +31,12 @@ _MAX_BYTES = 2**31 - 2**24
 
 @naming_lack_of_memory()
 def export(
-    model: PathLike | nn.Module, out: PathLike, *, architecture: Architecture = None, force: bool = False
+    model: PathLike | nn.Module,
+    out: PathLike,
+    *,
+    unknown: float | None = None,
+    architecture: Architecture = None,
+    force: bool = False,
 ) -> float:
     """Write a classifier as ONNX: float32 N×3×S×S RGB values in [0, 1] to N×classes scores.
 
@@ -36,24 +44,59 @@ def export(
 
     Args:
         model: A file that `learn` wrote, or what `growkit.load` makes of one, which then moves to the CPU.
+        out: An .onnx file, or a .safetensors file for `predict`, without what only further lessons need.
+        unknown: Add the ONNX output `known`: false for strange images and for about this share of known ones.
         architecture: For a file of your own class: an instance at its original size, or `module:factory`.
         force: Replace `out` if it exists.
     """
+    if Path(out).suffix == ".safetensors":
+        return _export_for_use(model, Path(out), unknown, architecture, force)
     check_output(Path(out), ".onnx", model, force)
     if missing := [name for name in ("onnxscript", "onnxruntime") if not importlib.util.find_spec(name)]:
         raise RequestError(
             f"export needs {' and '.join(missing)}; install growkit with its extra: growkit[onnx]"
         )
-    scorer = open_scorer(model, architecture).cpu()
+    scorer = open_scorer(model, architecture, unknown).cpu()
     if sum(tensor.nbytes for tensor in scorer.state_dict().values()) > _MAX_BYTES:
         raise CheckpointError(
             "the model is larger than the 2 GB that one ONNX file can hold; start from a smaller model"
         )
     with refusing(CheckpointError, "torch can't export this model to ONNX"), _quietly():
         graph = _converted(scorer)
-    with atomic(out, overwrite=force) as file:
+    with as_private_as_model(model), atomic(out, overwrite=force) as file:
         file.write_bytes(graph.SerializeToString())
         return _checked(scorer, file)
+
+
+def _export_for_use(
+    model: PathLike | nn.Module, out: Path, unknown: float | None, architecture: Architecture, force: bool
+) -> float:
+    check_output(out, ".safetensors", model, force)
+    if unknown is not None:
+        raise RequestError("a .safetensors file serves any rate; give unknown to predict")
+    classifier = open_scorer(model, architecture).model
+    if not isinstance(classifier, Classifier):
+        raise RequestError(
+            "this model holds nothing that only lessons need; use it as it is, or export to .onnx"
+        )
+    classifier = copy_of(classifier) if classifier is model else classifier
+    classifier.fitted_familiarity()
+    classifier.description.final = True
+    with as_private_as_model(model):
+        write(classifier, out, overwrite=force)
+    return 0.0
+
+
+class _Judge(nn.Module):
+    """A scorer with its second output."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer = scorer
+        self.eval()
+
+    def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.scorer.judge(images)
 
 
 @contextmanager
@@ -80,10 +123,10 @@ def _converted(scorer: Scorer) -> Any:
     announce("Converting to ONNX")
     with torch.no_grad():
         program = torch.onnx.export(
-            scorer,
+            scorer if scorer.threshold is None else _Judge(scorer),
             (_probes(2, scorer.preprocessing.size),),
             input_names=["images"],
-            output_names=["scores"],
+            output_names=["scores"] if scorer.threshold is None else ["scores", "known"],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
             verbose=False,
@@ -111,12 +154,18 @@ def _checked(scorer: Scorer, file: Path) -> float:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-        results = [torch.from_numpy(session.run(None, {"images": images.numpy()})[0]) for images in batches]
-    for images, theirs in zip(batches, results, strict=True):
-        ours = scorer(images)
+        results = [
+            list(map(torch.from_numpy, session.run(None, {"images": images.numpy()}))) for images in batches
+        ]
+    for images, (theirs, *their_known) in zip(batches, results, strict=True):
+        ours, known = scorer.judge(images)
         expected, found = (scores.clamp(min=1e-20).log() for scores in (ours, theirs))
         limit = _TOLERANCE * max(-expected.min().item(), 1)
-        if ours.shape != theirs.shape or not (expected - found).abs().max() <= limit:
+        if (
+            ours.shape != theirs.shape
+            or not all(map(known.equal, their_known))
+            or not (expected - found).abs().max() <= limit
+        ):
             raise VerificationError(
                 "ONNX Runtime gives other scores than the model, so the file is not written"
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from growkit.recipes.images.preprocessing import Pixels, Preprocessing
@@ -48,7 +48,8 @@ def _has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware has it; emulated, it is far slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    has_instructions = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16", False)
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    has_instructions = capabilities.get("avx512_bf16", False)
     return device.type == "cpu" and has_instructions and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 

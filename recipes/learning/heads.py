@@ -1,15 +1,13 @@
-"""The head of each method of `learn`, and the temperature that calibrates it."""
+"""The head of each method of `learn`, solved from the statistics alone."""
 
-import math
 from collections.abc import Callable
 
 import torch
+from growkit.recipes.learning.calibration import ABSENT
 
 from growkit.sparse import feature_statistics
 from growkit.sparse.feature_statistics import Head, Statistics
 
-# The logit of a class that has no image yet. It is finite, so that a file with infinity is a damaged one.
-_ABSENT = -1e30
 _TRACE_PROBES = 32
 
 
@@ -19,16 +17,12 @@ def solved(method: Callable[[Statistics], Head], statistics: Statistics) -> Head
     centre, weight, bias = method(
         Statistics(statistics.counts[seen], statistics.means[seen], statistics.scatter)
     )
-    head = Head(centre, torch.zeros_like(statistics.means), torch.full(seen.shape, _ABSENT))
+    head = Head(centre, torch.zeros_like(statistics.means), torch.full(seen.shape, ABSENT))
     head.weight[seen], head.bias[seen] = weight, bias
     return head
 
 
-def scaled(head: Head, factor: float) -> Head:
-    return Head(head.centre, head.weight * factor, (head.bias * factor).clamp(min=_ABSENT))
-
-
-def _variances(statistics: Statistics) -> torch.Tensor:
+def variances_of(statistics: Statistics) -> torch.Tensor:
     """Each feature's variance within a class, never so small that noise could pass for a signal."""
     counts, means, scatter = statistics.counts, statistics.means, statistics.scatter
     squares = scatter if scatter.ndim == 1 else scatter.diagonal()
@@ -41,17 +35,18 @@ def _variances(statistics: Statistics) -> torch.Tensor:
 
 def nearest_mean(statistics: Statistics) -> Head:
     """The nearest class mean, with each feature in units of its standard deviation."""
-    return feature_statistics.lda(statistics.means, lambda rows: rows / _variances(statistics))
+    return feature_statistics.lda(statistics.means, lambda rows: rows / variances_of(statistics))
 
 
 def discriminant(statistics: Statistics) -> Head:
     """LDA with equal priors. The fewer the images, the more the covariance and the class means shrink."""
     counts, means = statistics.counts, statistics.means
     width, freedom = means.shape[1], max(counts.sum().item() - len(counts), 1)
-    variances = _variances(statistics)
+    variances = variances_of(statistics)
     # The floor keeps the factorisation safe in float32.
     shrinkage = max(width / (width + counts.sum().item()), 0.01)
-    solve = feature_statistics.ridge(statistics.scatter * ((1 - shrinkage) / freedom), shrinkage * variances)
+    covariance = statistics.scatter * ((1 - shrinkage) / freedom)
+    solve = feature_statistics.ridge(covariance, shrinkage * variances)
     # The expected squared distance of an image from its class's mean: Hutchinson's estimate of the trace,
     # raised from the training images' value to that of new ones.
     signs = torch.randn(_TRACE_PROBES, width, generator=torch.Generator().manual_seed(0)).sign()
@@ -82,23 +77,3 @@ def ridge(statistics: Statistics) -> Head:
     scale = gram.diagonal().mean() / total + 1e-4 * centre.square().mean()
     weight = feature_statistics.ridge(gram, max(0.3 * len(gram), 0.01 * total) * scale)(sums)
     return Head(centre, weight, statistics.counts / total)
-
-
-def inverse_temperature(logits: torch.Tensor, labels: torch.Tensor) -> float:
-    """The factor on the logits that makes these labels most likely.
-
-    As in Platt's scaling, one more image is taken to be wrong: a few right answers are not certainty.
-    """
-    logits = logits.double()
-    truth = logits.gather(1, labels[:, None])[:, 0]
-    rival = logits.scatter(1, labels[:, None], _ABSENT).amax(1)
-    margin = (truth - rival).abs().mean().item()
-    if not 0 < margin < -_ABSENT / 2:
-        return 1.0
-    target = truth.lerp(rival, 1 / (len(labels) + 2)).mean()
-    low, high = math.log(1e-2 / margin), math.log(1e3 / margin)
-    for _ in range(24):
-        middle = (low + high) / 2
-        expected = ((logits * math.exp(middle)).softmax(1) * logits).sum(1).mean()
-        low, high = (low, middle) if expected > target else (middle, high)
-    return math.exp(low)

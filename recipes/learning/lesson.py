@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from growkit.recipes.errors import DataError, DivergedError
-from growkit.recipes.learning import heads, held_out
+from growkit.recipes.errors import DivergedError
+from growkit.recipes.learning import calibration, heads, held_out
 from growkit.recipes.learning.adaptation import Adaptation
 from growkit.recipes.learning.classifier import Classifier
 from growkit.recipes.learning.extraction import Examples, extract
@@ -15,6 +15,7 @@ from growkit.recipes.learning.variants import METHODS
 from growkit.recipes.training.machine import Machine
 
 from growkit.errors import refusing
+from growkit.sparse.feature_statistics import Head
 from growkit.store.metadata import Tensors
 
 # Images between two updates of the statistics.
@@ -28,8 +29,9 @@ class Position:
     must_adapt: bool = False
     adaptation: Tensors = field(default_factory=dict)
     images: int = 0
-    # From the path of each unreadable image to the cause.
-    skipped: dict[str, str] = field(default_factory=dict)
+    # By the hash of its pixels, the row of each image that was read; and by its row, the class of each copy.
+    first_rows: dict[str, int] = field(default_factory=dict)
+    copies: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
@@ -78,16 +80,19 @@ def fit_head(classifier: Classifier) -> Scored:
     solve = partial(heads.solved, getattr(heads, METHODS[description.method].head))
     # A class whose other images were unreadable has nothing to be scored by.
     held = _keep(classifier, statistics.counts[held.labels] > 0)
-    if not statistics.counts.any():
-        raise DataError("none of the images can be read; convert them to JPEG or PNG")
     with refusing(DivergedError, "the statistics give no classifier"):
         logits = solve(statistics)(held.features)
         head = solve(statistics.with_classes(0).add(held.features, held.labels))
     seen = (statistics.counts > 0).nonzero()[:, 0]
     description.calibrated = len(held.labels) > 0 and len(seen) > 1
-    sample = (logits, held.labels) if description.calibrated else (head(statistics.means[seen]), seen)
-    classifier.set_head(heads.scaled(head, heads.inverse_temperature(*sample)))
-    description.lessons += 1
+    if description.calibrated:
+        fitted = calibration.calibrate(logits, held.labels, statistics.counts)
+    else:
+        fitted = calibration.Calibration(calibration.inverse_temperature(head(statistics.means[seen]), seen))
+    bias = head.bias * fitted.factor - fitted.offset * calibration.log_counts(classifier.images_by_class())
+    classifier.set_head(Head(head.centre, head.weight * fitted.factor, bias.clamp(min=calibration.ABSENT)))
+    description.power, description.spread, classifier.familiarity = fitted.power, fitted.spread, None
+    logits = logits * fitted.factor - fitted.offset * calibration.log_counts(statistics.counts)
     predicted = logits.argmax(1)
     classifier.held_out = held._replace(was_right=(predicted == held.labels).long())
     _keep(classifier, held_out.ranks(held.labels, held.keys) < held_out.quota(len(classifier.classes)))

@@ -1,19 +1,16 @@
-"""`predict`: label image files."""
+"""`predict`: label images."""
 
 import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
-from growkit.recipes.errors import ConfigError, DataError
+from growkit.recipes.errors import ConfigError, DataError, naming_lack_of_memory
 from growkit.recipes.images.files import images_under
-from growkit.recipes.images.reading import read_images
-from growkit.recipes.learning.extraction import batch_size
+from growkit.recipes.images.items import Source, source_of
 from growkit.recipes.learning.scorer import Scorer, open_scorer
 from growkit.recipes.opening import Architecture
-from growkit.recipes.training.machine import device_named
 from torch import nn
 
 from growkit.progress import Listener
@@ -26,11 +23,13 @@ class Prediction(NamedTuple):
     score: float
 
 
+@naming_lack_of_memory()
 def predict(
     model: PathLike | nn.Module,
-    paths: PathLike | Iterable[PathLike],
+    paths: Any,
     *,
     top: int = 1,
+    unknown: float | None = None,
     architecture: Architecture = None,
     device: str = "auto",
 ) -> list[Prediction]:
@@ -40,49 +39,50 @@ def predict(
 
     Args:
         model: A file that `learn` wrote, or what `growkit.load` makes of one, which then moves to `device`.
+        paths: A path, a PIL image, or a C×H×W tensor of bytes or of floats from 0 to 1; or several of them.
+            The `path` of an image that is no file is its place among those.
+        unknown: Give strange images one row with an empty label, and so about this share of the known ones.
         architecture: For a file of your own class: an instance at its original size, or `module:factory`.
     """
-    files = find_files([paths] if isinstance(paths, str | os.PathLike) else paths)
+    files = find_images(paths)
     skipped: dict[str, str] = {}
-    found = predictions(open_scorer(model, architecture), files, top, device, skipped)
+    found = predictions(open_scorer(model, architecture, unknown), files, top, device, skipped)
     for cause in skipped.values():
         warnings.warn(cause, stacklevel=2)
     return found
 
 
-def find_files(paths: Iterable[PathLike]) -> list[Path]:
-    """The images in these folders, and these files whatever their suffix."""
-    files, paths = list[Path](), [Path(path) for path in paths]
-    for path in paths:
-        if not os.path.exists(path):
-            raise DataError(f"{path} is not a file or folder")
-        files += images_under(path) if path.is_dir() else [path]
-    if not files:
-        raise DataError(f"there are no images in {', '.join(map(str, paths)) or 'an empty list'}")
-    return files
+def find_images(given: Any) -> list[Source]:
+    """The images in these folders, these files whatever their suffix, and these images in memory."""
+    is_one = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) in (2, 3)
+    sources, found = (
+        [source_of(thing, str(n)) for n, thing in enumerate([given] if is_one else given)],
+        list[Source](),
+    )
+    for source in sources:
+        if isinstance(source, Path) and not os.path.exists(source):
+            raise DataError(f"{source} is not a file or folder")
+        found += images_under(source) if isinstance(source, Path) and source.is_dir() else [source]
+    if not found:
+        raise DataError(f"there are no images in {', '.join(map(str, sources)) or 'an empty list'}")
+    return found
 
 
-@torch.no_grad()
+@naming_lack_of_memory()
 def predictions(
     scorer: Scorer,
-    files: list[Path],
+    sources: list[Source],
     top: int,
     device: str,
     skipped: dict[str, str],
     progress: Listener = lambda *_: None,
 ) -> list[Prediction]:
-    """Label the files, in float32, so that a label depends on neither the processor nor the batch."""
     if type(top) is not int or top < 1:
         raise ConfigError(f"top must be a whole number of at least 1, not {top!r}")
-    place, size, found = device_named(device), batch_size(scorer.preprocessing.size), []
-    for begin in range(0, len(files), size):
-        progress("Labelling", begin, len(files))
-        images, rows = read_images(files[begin : begin + size], scorer.preprocessing, skipped)
-        for row, scores in zip(
-            rows, scorer.to(place)(images.to(place) / 255).cpu() if rows else (), strict=True
-        ):
-            best = scores.argsort(descending=True, stable=True)[:top].tolist()
-            found += [Prediction(str(files[begin + row]), scorer.classes[n], scores[n].item()) for n in best]
-    if not found:
-        raise DataError(f"no image can be read; the last: {skipped[str(files[-1])]}")
+    found = []
+    for index, _, scores, is_known in scorer.read_and_judge(sources, device, skipped, progress):
+        for label in scores.argsort(descending=True, stable=True)[: top if is_known else 1].tolist():
+            found.append(
+                Prediction(str(sources[index]), scorer.classes[label] * is_known, scores[label].item())
+            )
     return found

@@ -1,10 +1,9 @@
 """What a lesson can say about its result."""
 
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from growkit.recipes.learning import measures
 from growkit.recipes.learning.classifier import Classifier
 from growkit.recipes.learning.held_out import UNSCORED
 from growkit.recipes.learning.lesson import Scored
@@ -39,38 +38,32 @@ class LessonReport:
     # From the path of each unreadable image to the cause.
     skipped: dict[str, str]
     notes: list[str]
-
-
-def _share(hits: torch.Tensor) -> float | None:
-    return hits.double().mean().item() if len(hits) else None
-
-
-def images_by_class(classifier: Classifier) -> torch.Tensor:
-    return classifier.statistics.counts + classifier.held_out.labels.bincount(
-        minlength=len(classifier.classes)
-    )
+    # The mean accuracy of the classes that have held-out images, in all lessons, and its 95% interval.
+    balanced_accuracy: float | None
+    interval: tuple[float, float] | None
 
 
 def report_of(
     classifier: Classifier,
     scored: Scored,
-    before: list[int],
+    before: dict[str, int],
     path: Path,
     skipped: dict[str, str],
     notes: list[str],
 ) -> LessonReport:
-    """`before` is the number of images that each earlier class had."""
-    names, totals = classifier.classes, images_by_class(classifier).tolist()
+    """Sum the lesson up. `before` is the number of images that each earlier class had."""
+    names, totals = classifier.classes, classifier.images_by_class().tolist()
     is_right, is_new = scored.predicted == scored.labels, scored.was_right == UNSCORED
-    classes = []
-    for label, name in enumerate(names):
-        own = scored.labels == label
-        mistakes = Counter(scored.predicted[own & ~is_right].tolist()).most_common(1)
-        added = totals[label] - (before[label] if label < len(before) else 0)
-        taken_for = names[mistakes[0][0]] if mistakes else None
-        classes.append(
-            ClassReport(name, added, totals[label], int(own.sum()), _share(is_right[own]), taken_for)
-        )
+    scores = measures.by_class(scored.labels, scored.predicted, names)
+    classes = [
+        ClassReport(name, total - before.get(name, 0), total, *score)
+        for name, total, score in zip(names, totals, scores, strict=True)
+    ]
+    balanced = (
+        measures.balanced_accuracy(scored.labels, scored.predicted)
+        if len(scored.labels) > 1
+        else (None, None)
+    )
     if len(names) == 1:
         notes = [*notes, "There is one class so far, so every image gets that label"]
     elif not classifier.description.calibrated:
@@ -81,10 +74,11 @@ def report_of(
         classifier.description.lessons,
         classes,
         int(is_new.sum()),
-        _share(is_right[is_new]),
+        measures.share(is_right[is_new]),
         int((~is_new).sum()),
-        _share(is_right[~is_new]),
-        _share(scored.was_right[~is_new]),
+        measures.share(is_right[~is_new]),
+        measures.share(scored.was_right[~is_new]),
         dict(sorted(skipped.items())),
         notes,
+        *balanced,
     )

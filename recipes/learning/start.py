@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from growkit.recipes.errors import ConfigError
+from growkit.recipes.errors import ConfigError, is_out_of_memory
 from growkit.recipes.images.preprocessing import Preprocessing
 from growkit.recipes.learning.classifier import Classifier, Description
 from growkit.recipes.learning.features import Features, run_backbone
@@ -19,7 +19,7 @@ from torch import nn
 
 import growkit
 from growkit.apply.copying import copy_with
-from growkit.errors import Attempt, GrowkitError
+from growkit.errors import GrowkitError, first_line
 from growkit.integrations.libraries import is_from
 from growkit.integrations.transformers import StockLoaderWarning
 from growkit.pipeline.analysis import core_of
@@ -59,6 +59,8 @@ def new_classifier(
         try:
             _widen(backbone, example, interpolate, seed)
         except GrowkitError as error:
+            if is_out_of_memory(error):
+                raise
             notes.append(f"The model's own layers can't be widened, so it has side channels only: {error}")
     call = partial(run_backbone, backbone, example, interpolate)
     taps = choose_taps(backbone, call, len(example), with_side=variant.grows)
@@ -92,13 +94,16 @@ def _needs_interpolation(backbone: nn.Module, example: torch.Tensor) -> bool:
     """Whether the model takes this size only with `interpolate_pos_encoding`, as transformers' ViTs do."""
     may_interpolate = "interpolate_pos_encoding" in inspect.signature(backbone.forward).parameters
     for interpolate in (False, True) if may_interpolate else (False,):
-        with Attempt("running the model") as attempt:
+        try:
             run_backbone(backbone, example, interpolate)
             return interpolate
+        except Exception as error:
+            if is_out_of_memory(cause := error):
+                raise
     raise ConfigError(
-        f"the model does not take images of shape {list(example.shape[1:])} ({attempt.error}); "
+        f"the model does not take images of shape {list(example.shape[1:])} ({first_line(cause)}); "
         "--image-size sets their size"
-    )
+    ) from cause
 
 
 def _widen(backbone: nn.Module, example: torch.Tensor, interpolate: bool, seed: int) -> None:

@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
-from growkit.recipes.learning.classifier import KIND, VERSION, Classifier, Description
+from growkit.recipes.learning.classifier import KIND, VERSION, Classifier, Description, Seen
+from growkit.recipes.learning.familiarity import RATES, Familiarity
 from growkit.recipes.learning.features import Features
 from growkit.recipes.learning.held_out import HeldOut
 from growkit.recipes.learning.variants import METHODS
 from torch import nn
 
+from growkit.apply.copying import copy_with
 from growkit.errors import CheckpointError, refusing
 from growkit.sparse.feature_statistics import Head, Statistics
 from growkit.store.metadata import Tensors
@@ -22,6 +24,13 @@ def restore(backbone: nn.Module, extras: Tensors, notes: dict[str, Any]) -> Clas
                 "upgrade growkit"
             )
         return _restore(backbone, extras, Description.model_validate(notes[KIND]))
+
+
+def copy_of(classifier: Classifier) -> Classifier:
+    """A copy on the CPU, which shares nothing with the classifier."""
+    backbone, extras, notes = classifier.checkpoint_parts()
+    extras = {key: tensor.detach().to("cpu", copy=True) for key, tensor in extras.items()}
+    return restore(copy_with(backbone, {}).to("cpu", torch.float32), extras, notes)
 
 
 def _restore(backbone: nn.Module, extras: Tensors, description: Description) -> Classifier:
@@ -48,20 +57,42 @@ def _restore(backbone: nn.Module, extras: Tensors, description: Description) -> 
         width = features(description.preprocessing.normalize(blank).to(next(backbone.parameters()))).shape[1]
 
     head = Head(take("head/centre", width), take("head/weight", classes, width), take("head/bias", classes))
+    classifier = Classifier(description, features, head, Statistics.empty(0), HeldOut.empty(width))
+    if description.final or f"{KIND}/familiarity/weight" in extras:
+        weight = take("familiarity/weight", None, width)
+        centre, scale = take("familiarity/centre", width), take("familiarity/scale", width)
+        counted = take("familiarity/quantiles", len(RATES)), take("familiarity/images", dtype=torch.int64)
+        classifier.familiarity = Familiarity(
+            centre, weight, take("familiarity/bias", len(weight)), scale, *counted
+        )
+    if description.final:
+        return classifier
+
     if variant.head == "nearest_mean":
         scatter = take("scatter", width)
     else:
         scatter = _symmetric(take("scatter", width * (width + 1) // 2), width)
-    statistics = Statistics(
-        take("counts", classes, dtype=torch.int64), take("means", classes, width), scatter
+    counts, rows = (
+        take("counts", classes, dtype=torch.int64),
+        take("held_out/features", None, width, dtype=torch.bfloat16),
     )
-    rows = take("held_out/features", None, width, dtype=torch.bfloat16)
     held_out = HeldOut(
         rows, *(take(f"held_out/{name}", len(rows), dtype=torch.int64) for name in HeldOut._fields[1:])
     )
-    if (statistics.counts < 0).any() or (held_out.labels < 0).any() or (held_out.labels >= classes).any():
+    seen = Seen.sample(held_out)
+    if description.version > 1:
+        keys = take("seen/keys", None, dtype=torch.int64)
+        seen = Seen(
+            keys,
+            take("seen/labels", len(keys), dtype=torch.int64),
+            take("seen/is_sample", len(keys), dtype=torch.bool),
+        )
+    labels = torch.cat([held_out.labels, seen.labels])
+    if (counts < 0).any() or (labels < 0).any() or (labels >= classes).any():
         raise ValueError("a count or a label is out of range")
-    return Classifier(description, features, head, statistics, held_out)
+    classifier.statistics = Statistics(counts, take("means", classes, width), scatter)
+    classifier.held_out, classifier.seen, description.version = held_out, seen, 2
+    return classifier
 
 
 def _symmetric(triangle: torch.Tensor, width: int) -> torch.Tensor:

@@ -40,6 +40,13 @@ class ClosedForm(Method):
         examples = Examples(data.labels, keys, lambda rows: (data.images[rows], rows))
         list(accumulate_features(self.classifier, examples, self.setup.machine, position, seed))
         fit_head(self.classifier)
+        self.classifier.description.lessons += 1
+
+    def final_model(self) -> nn.Module:
+        """It keeps the statistics of its classes, and nothing of any single image."""
+        if self.classifier:
+            self.classifier.forget_single_images()
+        return self.predictor()
 
     def predictor(self) -> nn.Module:
         return self.classifier or self.model

@@ -124,7 +124,7 @@ def write_results_page(folder: Path, size: str) -> Path:
     write_text(folder / "results" / "claims.md", evidence)
     lines = []
     for item in experiments(size):
-        if rows := found.get(item.key):
+        if rows := found.get(item.key, []):
             write_text(files[item.key].with_suffix(".md"), "\n".join(_page(item, rows, folder)))
             best = max(rows, key=lambda row: (row.config["method"] != "joint", row.mean("aac")))
             figure = f"{markdown_text(best.label)}, {best.mean('aac'):.3f}"

@@ -21,8 +21,12 @@ _FIRST_LAYER_ROWS = 6
 
 
 def _label(row: Row) -> str:
+    return _text(row.label)
+
+
+def _text(name: str) -> str:
     # A dollar sign would start mathematics, and a leading underscore hides a legend's entry.
-    return " " + textwrap.shorten(printable(row.label), 60, placeholder="…").replace("$", r"\$")
+    return " " + textwrap.shorten(printable(name), 60, placeholder="…").replace("$", r"\$")
 
 
 def _style(index: int) -> dict[str, Any]:
@@ -157,6 +161,28 @@ def growth_ablation(rows: Sequence[Row]) -> Figure | None:
     return figure
 
 
+def evaluation(found: dict[str, Any]) -> Figure:
+    """The picture of `growkit evaluate`: the weakest classes, and each score against its accuracy."""
+    weakest = sorted((row for row in found["classes"] if row["images"]), key=lambda row: row["accuracy"])[:20]
+    figure, (left, right) = _figure(2, 4.5)
+    left.barh(range(len(weakest)), [row["accuracy"] for row in weakest])
+    left.set_yticks(
+        range(len(weakest)), [f"{_text(row['name'])} ({row['images']})" for row in weakest], fontsize=8
+    )
+    left.axvline(found["balanced_accuracy"], color="C1")
+    left.set(xlabel="accuracy of the weakest classes; the line is the mean of all", xlim=(0, 1))
+    left.invert_yaxis()
+    scores, accuracies, counts = (
+        [row[key] for row in found["reliability"]] for key in ("score", "accuracy", "images")
+    )
+    right.plot((0, 1), (0, 1), color="grey", linewidth=1)
+    right.scatter(scores, accuracies, 10 + 600 * np.array(counts) / found["images"], clip_on=False)
+    right.set(
+        xlabel="score; a dot's area is its images", ylabel="share labelled right", xlim=(0, 1), ylim=(0, 1)
+    )
+    return figure
+
+
 PLOTS: dict[Plot, str] = {
     final_scores: "Final scores, with the standard deviation over seeds (as in the paper's Figure 1b)",
     accuracy_by_task: "Average accuracy as tasks are added; bands span the seeds (Figures 1a and 3)",
@@ -167,10 +193,10 @@ PLOTS: dict[Plot, str] = {
 }
 
 
-def png(figure: Figure) -> bytes:
+def png(figure: Figure, software: str | None = None) -> bytes:
     file = io.BytesIO()
     with warnings.catch_warnings():
         # A name in a script that the font lacks is still right in the table.
         warnings.filterwarnings("ignore", "Glyph")
-        figure.savefig(file, format="png", dpi=100, metadata={"Software": None})
+        figure.savefig(file, format="png", dpi=100, metadata={"Software": software})
     return file.getvalue()

@@ -119,6 +119,10 @@ class Method(Learner):
         """What answers for the finished tasks."""
         return self.model
 
+    def final_model(self) -> nn.Module:
+        """What the run writes at its end."""
+        return self.predictor()
+
     def task_predictor(self, task: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """What gives the logits when the task is known, if that is not the predictor."""
         return None

@@ -115,7 +115,7 @@ class Trainer:
 
     def save_model(self, path: Path) -> None:
         """Write the final model with its classes and preprocessing, so that it can be used alone."""
-        model = self.method.predictor()
+        model = self.method.final_model()
         parts: Any = getattr(model, "checkpoint_parts", lambda: (model, {}, {}))
         network, extras, notes = parts()
         start = Start(classes=self.scenario.classes, preprocessing=self.scenario.preprocessing)

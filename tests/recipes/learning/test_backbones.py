@@ -120,7 +120,10 @@ def test_under_growkit_run_with_a_stop_between_tasks(tmp_path, method):
     whole, broken = (tmp_path / name / "model.safetensors" for name in ("whole", "broken"))
     torch.testing.assert_close(load_file(broken), load_file(whole), rtol=1e-3, atol=1e-5)
     report = recipes.learn(photograph(tmp_path / "later", ["lemon"]), whole, tmp_path / "3.safetensors")
-    assert (report.lesson, report.accuracy, report.earlier_accuracy) == (3, 1, 1)
+    assert (report.lesson, report.accuracy, report.earlier_accuracy) == (3, 1, None)
+    assert not [
+        key for key, t in load_file(whole).items() if ("/seen/" in key or "/held_out/" in key) and len(t)
+    ]
 
 
 def test_predict_takes_the_model_of_any_run(tmp_path):

@@ -18,7 +18,8 @@ PINNED_FILE = Path(__file__).parents[2] / "released/0.2.0/classifiers/grow.safet
 def test_saving_a_loaded_classifier_keeps_all_of_it(tmp_path):
     path = PINNED_FILE
     growkit.save(growkit.load(path, convolutions()), tmp_path / "again.safetensors")
-    torch.testing.assert_close(load_file(tmp_path / "again.safetensors"), load_file(path), rtol=0, atol=0)
+    again, stored = load_file(tmp_path / "again.safetensors"), load_file(path)
+    torch.testing.assert_close({key: again[key] for key in stored}, stored, rtol=0, atol=0)
 
 
 DAMAGES = {

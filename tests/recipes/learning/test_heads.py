@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from growkit.recipes.learning import heads, held_out
+from growkit.recipes.learning import calibration, heads, held_out, measures
 
 from growkit.sparse.feature_statistics import Statistics
 
@@ -56,12 +56,12 @@ def test_the_temperature_undoes_a_wrong_scale(factor):
     random = torch.Generator().manual_seed(0)
     logits = 2 * torch.randn(3000, 5, generator=random)
     labels = logits.softmax(1).multinomial(1, generator=random)[:, 0]
-    assert heads.inverse_temperature(logits * factor, labels) * factor == pytest.approx(1, rel=0.08)
+    assert calibration.inverse_temperature(logits * factor, labels) * factor == pytest.approx(1, rel=0.08)
 
 
 def test_a_few_right_answers_are_not_certainty():
     logits = torch.tensor([[900.0, 0]] * 8)
-    scale = heads.inverse_temperature(logits, torch.zeros(8, dtype=torch.int64))
+    scale = calibration.inverse_temperature(logits, torch.zeros(8, dtype=torch.int64))
     assert (logits * scale).softmax(1)[0, 0] == pytest.approx(0.9, abs=1e-3)
 
 
@@ -71,3 +71,35 @@ def test_a_fifth_is_held_out_but_no_copy_and_no_only_image():
     keys[1] = keys[0]
     chosen = held_out.choose(labels, keys, classes=40).nonzero()[:, 0].tolist()
     assert chosen == [2, 3, 11, *range(13, 33)]
+
+
+def test_calibration_makes_up_for_rare_classes_and_for_logits_of_unequal_spread():
+    random = torch.Generator().manual_seed(0)
+    true, counts = (
+        torch.nn.functional.layer_norm(torch.randn(4000, 20, generator=random), (20,)) * 2,
+        torch.tensor([200, 4] * 10),
+    )
+    labels = true.softmax(1).multinomial(1, generator=random)[:, 0]
+    assert calibration.calibrate(true, labels, counts)[1:3] == (0, 0)
+    assert calibration.calibrate(true + 0.5 * counts.log(), labels, counts).offset == pytest.approx(
+        0.5, abs=0.1
+    )
+    stretched = true * torch.rand(4000, 1, generator=random).add(0.3)
+    factor, _, power, spread = calibration.calibrate(stretched, labels, torch.full((20,), 50))
+    assert (
+        calibration.evened(stretched * factor, power, spread).softmax(1) - true.softmax(1)
+    ).abs().max() < 0.05
+
+
+def test_the_interval_holds_the_balanced_accuracy_of_unequal_classes():
+    random, labels = (
+        torch.Generator().manual_seed(0),
+        torch.arange(12).repeat_interleave(torch.tensor([20, 5, 1] * 4)),
+    )
+    chances = torch.tensor([0.9, 0.7, 0.4] * 4)
+    draws = (
+        labels.where(torch.rand(len(labels), generator=random) < chances[labels], 12) for _ in range(200)
+    )
+    intervals = [measures.balanced_accuracy(labels, predicted)[1] for predicted in draws]
+    assert sum(low < chances.mean() < high for low, high in intervals) / 200 > 0.9
+    assert max(high - low for low, high in intervals) < 0.4

@@ -122,13 +122,13 @@ def test_one_image_and_one_class_at_a_time(tmp_path, method):
     assert all(row.label == "plum" and 0.5 < row.score < 0.9 for row in rows)
 
 
-def test_the_file_stops_growing_with_the_images(tmp_path):
+def test_the_file_grows_only_by_the_hashes_of_more_images(tmp_path):
     first = teach(tmp_path, "first", {str(number): "plum" for number in range(20)}, count=1, method="lda")
     sizes = [
         teach(tmp_path, f"of {count}", ["cherry"], first.path, count=count).path.stat().st_size
         for count in (100, 300)
     ]
-    assert sizes[0] == sizes[1]
+    assert sizes[1] - sizes[0] == pytest.approx(200 * 34, abs=100)
 
 
 def test_an_untidy_folder(tmp_path):
@@ -156,7 +156,10 @@ def test_an_untidy_folder(tmp_path):
         name in line
         for name, line in zip(("a.png", "broken.jpg", "cut.png", "link.png"), skipped, strict=True)
     )
-    assert all(word in done.stdout for word in ("вишня [red]", "loose.png", "empty has no image"))
+    assert all(
+        word in done.stdout
+        for word in ("вишня [red]", "loose.png", "empty has no image", "not classes: all broken")
+    )
     classifier = growkit.load(tmp_path / "1.safetensors", own_model())
     assert classifier.classes == ["prune é", "train", "вишня [red]"]
     assert (classifier.statistics.counts + classifier.held_out.labels.bincount()).tolist() == [6, 7, 8]
@@ -172,7 +175,6 @@ def test_likely_slips_are_pointed_out(tmp_path):
 def test_refusals_write_nothing(tmp_path):
     earlier = teach(tmp_path, "first", ["cherry", "plum"], method="lda").path
     folder, out = photograph(tmp_path / "in", ["lime"]), tmp_path / "out.safetensors"
-    photograph(tmp_path / "splits", {"train/lime": "lime", "test/lime": "lime"}, 1)
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
     cases = {
         "never writes over": {"out": earlier, "force": True},
@@ -186,7 +188,6 @@ def test_refusals_write_nothing(tmp_path):
         "does not take images": {"model": own_model(), "image_size": 2},
         "--architecture module:factory": {"architecture": None},
         "folder of images for each class": {"folder": folder / "lime"},
-        "splits and not classes": {"folder": tmp_path / "splits"},
         "can't read": {"folder": tmp_path / "nowhere"},
         "device": {"device": "toaster"},
     }

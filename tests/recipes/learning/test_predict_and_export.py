@@ -29,6 +29,7 @@ def test_csv_has_the_top_labels_as_text(model, tmp_path, monkeypatch):
     photograph(tmp_path / "@new", {"deep/er": "cherry", "b": "plum"}, 1)
     (tmp_path / "@new" / "broken.png").write_text("no image")
     done = call("predict", model, "@new", "--csv", "out.csv", "--top", 9, *OWN)
+    assert call("predict", model, "@new", "--csv", "out.csv", "--top", 9, *OWN).exit_code == 0
     assert done.exit_code == 0 and "broken.png" in done.stderr
     with open("out.csv", encoding="utf-8", newline="") as file:
         header, *rows = csv.reader(file)
@@ -61,6 +62,7 @@ def test_predict_refuses_and_writes_nothing(model, tmp_path):
         "no image can be read": (model, broken, "--csv", out),
         "names no classes": (plain, image, "--csv", out),
         "written over": (model, "--csv", image, image.with_name("1.png")),
+        "not a table of predictions": (model, image, "--csv", broken),
     }
     for message, words in cases.items():
         done = call("predict", *words, *OWN)
