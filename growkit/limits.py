@@ -68,17 +68,19 @@ def check_memory(needed: int) -> None:
         )
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether the error, or one that caused it, is a failed allocation."""
+    if isinstance(error, RuntimeError) and re.search("allocate memory|out of memory|bad_alloc", str(error)):
+        return True
+    return error is not None and (isinstance(error, MemoryError) or is_out_of_memory(error.__cause__))
+
+
 @contextmanager
-def refusing_if_out_of_memory() -> Iterator[None]:
-    """Estimates leave out activations, and whatever else runs on the machine."""
+def refusing_if_out_of_memory(advice: str = "use a smaller example, or grow by less") -> Iterator[None]:
+    """Say that the memory ran out, whatever the failed step would have blamed."""
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search(
-            "allocate memory|out of memory|bad_alloc", str(error)
-        ):
+    except Exception as error:
+        if not is_out_of_memory(error):
             raise
-        raise RequestError(
-            f"the memory ran out, with {free_memory() / 1e9:.1f} GB free; "
-            "use a smaller example, or grow by less"
-        ) from error
+        raise RequestError(f"the memory ran out, with {free_memory() / 1e9:.1f} GB free; {advice}") from error

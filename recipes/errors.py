@@ -1,10 +1,11 @@
 """The refusals of runs and lessons."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 
 from growkit.errors import GrowkitError
+from growkit.limits import refusing_if_out_of_memory
+
+naming_lack_of_memory = partial(refusing_if_out_of_memory, "use a smaller model, or smaller images")
 
 
 class ConfigError(GrowkitError, ValueError):
@@ -21,24 +22,3 @@ class RunError(GrowkitError):
 
 class DivergedError(RunError):
     """The loss or the weights are no longer finite."""
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether the error, or one that caused it, is a failed allocation."""
-    if error is None:
-        return False
-    is_torchs = isinstance(error, RuntimeError) and re.search(
-        "allocate memory|out of memory|bad_alloc", str(error)
-    )
-    return isinstance(error, MemoryError) or bool(is_torchs) or is_out_of_memory(error.__cause__)
-
-
-@contextmanager
-def naming_lack_of_memory() -> Iterator[None]:
-    """Say that the memory ran out, whatever the failed step would have blamed."""
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise RunError("the memory ran out; free some, or use a smaller model or smaller images") from error

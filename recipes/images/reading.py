@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from growkit.recipes.errors import DataError, is_out_of_memory
+from growkit.recipes.errors import DataError
 from growkit.recipes.images import depth
 from growkit.recipes.images.items import Source, opened
 from growkit.recipes.images.preprocessing import Preprocessing
 from PIL import Image, ImageOps
 
 from growkit.errors import Attempt, refusing
-from growkit.limits import free_memory
+from growkit.limits import free_memory, is_out_of_memory
 
 
 def read_images(

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import os
 import re
+import unicodedata
 from itertools import product
 from pathlib import Path
 
@@ -34,7 +36,7 @@ def read_labels(file: Path) -> list[tuple[Path, str]]:
                 "path",
                 "label",
             ):
-                found.append((_located(row["path"], file.parent), row.get("label", "")))
+                found.append((_located(row["path"], file.parent), " ".join(row.get("label", "").split())))
     except csv.Error as error:
         raise DataError(f"can't read line {start + reader.line_num} of {file}: {error}") from error
     return found
@@ -46,5 +48,6 @@ def _unguarded(cell: str) -> str:
 
 
 def _located(text: str, folder: Path) -> Path:
-    path = folder / text
-    return folder / text.replace("\\", "/") if "\\" in text and not path.exists() else path
+    """The path, which another system may have written with backslashes or with other accents."""
+    spellings = [text, *(unicodedata.normalize(form, text.replace("\\", "/")) for form in ("NFC", "NFD"))]
+    return folder / next((spelling for spelling in spellings if os.path.exists(folder / spelling)), text)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from growkit.recipes.errors import ConfigError, is_out_of_memory
+from growkit.recipes.errors import ConfigError
 from growkit.recipes.images.preprocessing import Preprocessing
 from growkit.recipes.learning.classifier import Classifier, Description
 from growkit.recipes.learning.features import Features, run_backbone
@@ -22,6 +22,7 @@ from growkit.apply.copying import copy_with
 from growkit.errors import GrowkitError, first_line
 from growkit.integrations.libraries import is_from
 from growkit.integrations.transformers import StockLoaderWarning
+from growkit.limits import is_out_of_memory
 from growkit.pipeline.analysis import core_of
 from growkit.sparse.feature_statistics import Head, Statistics
 

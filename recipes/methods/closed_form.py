@@ -1,6 +1,7 @@
 """The methods of `growkit learn` in a run: each task is one lesson, and the trainer has no epoch to do."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,17 +27,22 @@ class ClosedForm(Method):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.epochs = 0
+        self._keys = cache(lambda task: torch.tensor(image_keys(self.training_data(task).images)))
         self.classifier: Classifier | None = None
 
     def end_task(self, sample: Callable[[], Batches]) -> None:
         position, seed, scenario = Position(), self.config.seed, self.setup.scenario
-        data = self.training_data(self.classifier.description.lessons if self.classifier else 0)
+        data = self.training_data(task := self.classifier.description.lessons if self.classifier else 0)
+        keys = self._keys(task)
+        # Tasks that share a class share its images, which count once. A run of version 2 goes on as it began.
+        for earlier in range(task) if scenario.remarks else ():
+            rows = (~torch.isin(keys, self._keys(earlier))).nonzero()[:, 0]
+            data, keys = data[rows], keys[rows]
         if self.classifier is None:
             self.classifier, position = new_classifier(
                 self.model, self.name, scenario.preprocessing, self.setup.pixels(data.images[:3]), seed
             )
             self.classifier.labels_for(scenario.classes)
-        keys = torch.tensor(image_keys(data.images))
         examples = Examples(data.labels, keys, lambda rows: (data.images[rows], rows))
         list(accumulate_features(self.classifier, examples, self.setup.machine, position, seed))
         fit_head(self.classifier)

@@ -139,3 +139,8 @@ def test_predict_takes_the_model_of_any_run(tmp_path):
         tmp_path / "run" / "model.safetensors", photograph(tmp_path / "test", ["lime", "plum"], 1)
     )
     assert [row.label for row in rows] == ["lime", "plum"]
+
+
+def test_a_class_that_two_tasks_share_counts_once(run):
+    folder = run(scenario="class-mnist", groups="0,1/1,2/0,2", method="lda")["folder"]
+    assert growkit.load(folder / "model.safetensors").images_by_class()[:4].tolist() == [40, 40, 40, 0]

@@ -1,6 +1,7 @@
 """What a lesson takes its images from, and that each counts once."""
 
 import shutil
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -94,6 +95,7 @@ TABLE = 'path,label\nin/lime/0.png,grün\nin/plum/0.png,"plum, ripe"\nin/plum/1.
     "text",
     [
         TABLE,
+        unicodedata.normalize("NFD", TABLE).replace(" ripe", "\xa0ripe"),
         "\ufeff" + TABLE.replace("\n", "\r\n").replace("/", "\\").replace("path,label", '"Path", Label '),
         "sep=;\nOur photos;\n;\n" + TABLE.replace("g,", "g;").replace("h,", "h;").replace('"', "") + ";\n",
         "".join(
