@@ -62,6 +62,18 @@ def growth(options):
                 print(f"{grow.__name__}, {dtype}: {seconds:.1f} s, difference {found:.1e}")
 
 
+def fsdp(options):
+    """The example, on every GPU."""
+    ranks = ["--standalone", f"--nproc-per-node={max(torch.cuda.device_count(), 1)}"]
+    script = [ROOT / "examples" / "grow_under_fsdp.py", ROOT / "README.md", *["--steps=4"] * options.rehearse]
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *ranks, *script], capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{done.stdout}{done.stderr}Growth under FSDP2 fails.")
+    print(done.stdout)
+
+
 def paper(experiment, options):
     if options.rehearse:
         first = dict(list(experiment.rows.items())[:1])
@@ -81,6 +93,7 @@ PARTS = {
     "tests": tests,
     "trainer": trainer,
     "growth": growth,
+    "fsdp": fsdp,
     **{experiment.key: partial(paper, experiment) for experiment in experiments("paper")},
     **{f"saving-{task}": partial(saving, task) for task in ("text", "images")},
 }

@@ -25,6 +25,10 @@ buffers_of: Registry = attrgetter("_buffers")
 children_of: Registry = attrgetter("_modules")
 pre_hooks_of: Registry = attrgetter("_forward_pre_hooks")
 load_pre_hooks_of: Registry = attrgetter("_load_state_dict_pre_hooks")
+# The attribute that a module calls in place of its hooks and `forward`, and the method that runs those.
+CALL, call_with_hooks = "_compiled_call_impl", attrgetter("_call_impl")
+# The method by which DataParallel copies a module for another device.
+REPLICATE = "_replicate_for_data_parallel"
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
 

@@ -8,9 +8,11 @@ import torch
 from torch import nn
 
 from growkit.errors import RequestError
+from growkit.integrations.wrappers import unwrap
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.growth import Model, commit, prepare
 from growkit.pipeline.history import history_of
+from growkit.pipeline.sharded import grow_sharded, is_fully_sharded
 from growkit.reporting.report import Report
 from growkit.steps import Step
 from growkit.steps._flags import steps_from
@@ -36,20 +38,33 @@ def grow(
             of `Example`, one for each way in which the model is called.
         steps: Such as `[Deepen(blocks=2), Widen(channels=64)]`. Each works on the result of the one before.
         inplace: Change the model itself, which saves memory. Grown parameters are new objects either way.
+            A model under `fully_shard` needs this, and the same call on every rank.
         optimizer: Is switched to the grown model's parameters, with its state. It may be a list of several.
 
     Raises:
         GrowkitError: The growth is refused, and nothing has changed.
     """
-    listed = list(steps) if isinstance(steps, list | tuple) else [steps]
+    listed: list[Any] = list(steps) if isinstance(steps, list | tuple) else [steps]
     if not listed or not all(isinstance(step, Step) for step in listed):
         raise RequestError(f"steps must be a list such as [growkit.Widen(channels=8)]; got {steps!r:.60}")
-    growth = prepare(model, listed, Examples.of(example_inputs), inplace=inplace, saves_memory=inplace)  # type: ignore[arg-type]
-    if failed := [group.name for group in growth.report.groups if group.cause == "verification"]:
-        warnings.warn(
-            f"growkit held {len(failed)} group(s) that failed verification: {', '.join(failed)}", stacklevel=2
+    examples = Examples.of(example_inputs)
+    if not is_fully_sharded(model):
+        growth = prepare(model, listed, examples, inplace=inplace, saves_memory=inplace)
+        _warn_of_failures(growth.report)
+        return commit(model, growth, optimizer)
+    if not inplace:
+        raise RequestError(
+            "a model that is sharded by FSDP can't be copied; pass inplace=True, on every rank"
         )
-    return commit(model, growth, optimizer)
+    _warn_of_failures(grow_sharded(model, listed, examples, optimizer).report)
+    return model
+
+
+def _warn_of_failures(report: Report) -> None:
+    if failed := [group.name for group in report.groups if group.cause == "verification"]:
+        warnings.warn(
+            f"growkit held {len(failed)} group(s) that failed verification: {', '.join(failed)}", stacklevel=3
+        )
 
 
 def expand(
@@ -107,7 +122,7 @@ def _options_of(kind: type[Step], arguments: dict[str, Any]) -> dict[str, Any]:
 
 def report(model: nn.Module) -> Report:
     """Return the report of the growth that made this model."""
-    history = history_of(core_of(model))
+    history = history_of(unwrap(model) if is_fully_sharded(model) else core_of(model))
     if history is None or history.report is None:
         raise RequestError(
             "this model did not come from growkit; pass the model that grow or expand returned"

@@ -61,7 +61,8 @@ class TrainingState:
         ]
         for part in (part for part in (*self.parts, *groups) if is_optimizer_state(part.value)):
             with refusing(CheckpointError, f"the optimizer's state in {self.file} is damaged"):
-                candidates = match(part.value, part.place, self.model, list(others.values()))
+                named = libraries.with_known_names(self.content, part.value)
+                candidates = match(named, part.place, self.model, list(others.values()))
                 self.optimizers += [StoredOptimizer(part.value, self.model, candidates)] if candidates else []
             if candidates:
                 self._stored.append(part.value)

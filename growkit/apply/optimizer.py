@@ -11,7 +11,7 @@ from torch import nn
 
 from growkit.apply.averages import grow_average
 from growkit.apply.derived_state import derived_state, unmovable
-from growkit.apply.optimizer_state import Carrier, Role, State, has_tensors, inherited, role_of
+from growkit.apply.optimizer_state import Carrier, State, StateKind, has_tensors, inherited, kind_of
 from growkit.apply.parameter_order import with_new
 from growkit.errors import RequestError
 from growkit.integrations import optimizers
@@ -64,12 +64,12 @@ class _Table:
         self.optimizer, self.name, self.holder = optimizer, name, vars(optimizer)[name]
         self.is_bare = not all(isinstance(entry, dict) for entry in entries.values())
         self.states: dict[Any, State] = {p: {name: e} if self.is_bare else e for p, e in entries.items()}
-        self.role = cache(partial(role_of, states=dict(self.states)))
+        self.kind = cache(partial(kind_of, states=dict(self.states)))
         self.groups = {p: group for group in optimizer.param_groups for p in group["params"]}
 
     def carrier(self, parameter: nn.Parameter, name: str, step: Resizing) -> Carrier:
         group = self.groups.get(parameter, {})
-        return Carrier(self.optimizer, group, tuple(parameter.shape), step.tensors[name], self.role)
+        return Carrier(self.optimizer, group, tuple(parameter.shape), step.tensors[name], self.kind)
 
     def carry(self, old: Parameters, new: Parameters, step: Resizing) -> None:
         before = {name: self.states.pop(p) for name, p in old.items() if p in self.states}
@@ -85,13 +85,13 @@ class _Table:
             if name in new and name not in _derived(step):
                 self.states[new[name]] = state
         for name, derived in _derived(step).items():
-            if state := derived_state(derived, {n: before.get(n, {}) for n in derived.sources}, self.role):
+            if state := derived_state(derived, {n: before.get(n, {}) for n in derived.sources}, self.kind):
                 self.states[new[name]] = state
 
     def write(self) -> None:
         for parameter in _parameters(self.optimizer) if self.is_bare else ():
             if parameter not in self.states and parameter not in self.groups:
-                is_weights = self.role(self.name) is Role.WEIGHTS
+                is_weights = self.kind(self.name) is StateKind.WEIGHTS
                 self.states[parameter] = {self.name: parameter.detach() * is_weights}
         entries = {p: state[self.name] if self.is_bare else state for p, state in self.states.items()}
         if isinstance(self.holder, dict):
@@ -141,6 +141,20 @@ def _tables(given: Any) -> Iterator[_Table]:
                 )
 
 
+def state_tables(given: Any) -> list[dict[Any, State]]:
+    """The states by parameter of the optimizers, if any, and of those inside them.
+
+    Each state is the live one.
+    """
+    tables = list(_tables(given)) if given is not None else []
+    if bare := [table for table in tables if table.is_bare]:
+        raise RequestError(
+            f"can't carry {type(bare[0].optimizer).__name__}'s {bare[0].name!r} under FSDP; make a new "
+            "optimizer after the growth"
+        )
+    return [table.states for table in tables]
+
+
 def check_optimizer(given: Any, parameters: Parameters, step: Resizing) -> None:
     """Refuse, before anything has changed, what can't be carried. `given` is one optimizer, or several."""
     for optimizer in _listed(given):
@@ -175,7 +189,7 @@ def check_optimizer(given: Any, parameters: Parameters, step: Resizing) -> None:
 def _check_derived(table: _Table, parameters: Parameters, derived: Derived) -> None:
     outline = nn.Parameter(torch.empty(derived.shape, device="meta"))
     for name in (name for name in derived.sources if parameters.get(name) in table.groups):
-        key = unmovable(table.states.get(parameters[name], {}), parameters[name].shape, table.role)
+        key = unmovable(table.states.get(parameters[name], {}), parameters[name].shape, table.kind)
         if key or not optimizers.accepts(table.optimizer, outline, None):
             why = (
                 f"its state {key!r} has no entry for each weight" if key else "it takes no stack of matrices"
@@ -210,8 +224,8 @@ def carry_optimizer(
     adopted, derived = [], _derived(step)
     for name in (name for name in new if name not in old):
         own = [home for home in homes if home[3] in derived[name].sources] if name in derived else []
-        adopted.append(_adopt(own or homes, name, new[name], model))
-    for group in {id(home[1]): home[1] for home in adopted if home}.values():
+        adopted += _adopt(own or homes, name, new[name], model)
+    for group in {id(group): group for group in adopted}.values():
         _put_in_order(group, new, old, source_of)
     for table in tables:
         table.write()
@@ -245,8 +259,8 @@ def _adopt(
     name: str,
     parameter: nn.Parameter,
     model: nn.Module | None,
-) -> tuple[Any, Group] | None:
-    """A new parameter trains with the settings of the nearest old one of its kind."""
+) -> list[Group]:
+    """Add a new parameter to each group that has the nearest old one of its kind, and return those groups."""
     parts = name.split(".")
     layer = None if model is None else model.get_submodule(".".join(parts[:-1]))
 
@@ -267,11 +281,14 @@ def _adopt(
         id(g) for o in takers.values() if not optimizers.accepts(o, parameter, layer) for g in o.param_groups
     }
     if not (willing := [home for home in homes if id(home[1]) not in barred]):
-        return None
-    optimizer, group, *_ = max(willing, key=likeness)
-    group["params"].append(parameter)
-    group.get("param_names", []).append(name)
-    return optimizer, group
+        return []
+    nearest = max(willing, key=likeness)[2]
+    # Several groups may share one list, as a wrapper's do with those of the optimizer inside it.
+    groups = {id(group["params"]): group for _, group, other, _ in willing if other is nearest}.values()
+    for group in groups:
+        group["params"].append(parameter)
+        group.get("param_names", []).append(name)
+    return list(groups)
 
 
 def keep_only(given: Any, parameters: Parameters, trained: Parameters, model: nn.Module) -> None:

@@ -12,23 +12,24 @@ from growkit.apply.step_limit import NEW_FOR, marks
 from growkit.apply.tensors import carry_tensor
 from growkit.integrations import optimizers
 from growkit.plan.resizing import AxisGrowth, TensorGrowth
+from growkit.trace.lazy import mapped
 
 State = dict[str, Any]
 
 
-class Role(Enum):
+class StateKind(Enum):
     # New entries are zero; the mean of the old ones; the new weights.
     MOMENTUM, SCALE, WEIGHTS = auto(), auto(), auto()
 
 
 _KEYS = {
-    Role.MOMENTUM: "exp_avg exp_avg_diff momentum momentum_buffer grad_avg last_grad neg_pre_grad prev s "
-    + NEW_FOR,
-    Role.SCALE: "exp_avg_sq max_exp_avg_sq square_avg sum exp_inf step_size acc_delta variance grad_sum_sq "
-    "exp_avg_var max_exp_avg_var row_var col_var exp_hessian_diag_sq",
-    Role.WEIGHTS: "ax x0 p0 z lookahead_slow_buff slow_buffer slow_param slow_weights cached_params",
+    StateKind.MOMENTUM: "exp_avg exp_avg_diff momentum momentum_buffer grad_avg last_grad neg_pre_grad "
+    f"prev s {NEW_FOR}",
+    StateKind.SCALE: "exp_avg_sq max_exp_avg_sq square_avg sum exp_inf step_size acc_delta variance "
+    "grad_sum_sq exp_avg_var max_exp_avg_var row_var col_var exp_hessian_diag_sq",
+    StateKind.WEIGHTS: "ax x0 p0 z lookahead_slow_buff slow_buffer slow_param slow_weights cached_params",
 }
-_ROLES = {key: role for role, keys in _KEYS.items() for key in keys.split()}
+_KINDS = {key: kind for kind, keys in _KEYS.items() for key in keys.split()}
 
 
 def has_tensors(value: Any, depth: int = 4) -> bool:
@@ -46,23 +47,23 @@ def has_tensors(value: Any, depth: int = 4) -> bool:
 
 
 @torch.no_grad()
-def role_of(key: str, states: Mapping[torch.Tensor, State]) -> Role | None:
+def kind_of(key: str, states: Mapping[torch.Tensor, State]) -> StateKind | None:
     """By its name, or else by its values for all parameters together. None for a mask or for codes."""
     pairs = [(p, v) for p, state in states.items() if isinstance(v := state.get(key), torch.Tensor)]
     if any(
         not (value.is_floating_point() or value.is_complex()) or value.itemsize == 1 for _, value in pairs
     ):
         return None
-    if key in _ROLES:
-        return _ROLES[key]
+    if key in _KINDS:
+        return _KINDS[key]
     pairs = [(p, value.to(p.device)) for p, value in pairs if value.shape == p.shape]
     if not pairs or any(value.is_complex() or value.is_sparse for _, value in pairs):
         return None
     if sum(float((v - p).norm()) for p, v in pairs) < 0.75 * sum(float(p.norm()) for p, _ in pairs):
-        return Role.WEIGHTS
+        return StateKind.WEIGHTS
     if any((value < 0).any() for _, value in pairs) or not any(value.any() for _, value in pairs):
-        return Role.MOMENTUM
-    return None if all(((value == 0) | (value == 1)).all() for _, value in pairs) else Role.SCALE
+        return StateKind.MOMENTUM
+    return None if all(((value == 0) | (value == 1)).all() for _, value in pairs) else StateKind.SCALE
 
 
 def inherited(state: State) -> State:
@@ -72,10 +73,15 @@ def inherited(state: State) -> State:
     has more in it than these.
     """
     kept = {key: value for key, value in state.items() if not key.startswith("growkit_")}
-    if any(has_tensors(v) and _ROLES.get(key) not in (Role.MOMENTUM, Role.SCALE) for key, v in kept.items()):
+    if any(
+        has_tensors(v) and _KINDS.get(key) not in (StateKind.MOMENTUM, StateKind.SCALE)
+        for key, v in kept.items()
+    ):
         return {}
     return {
-        key: torch.zeros_like(v) if torch.is_tensor(v) and _ROLES.get(key) is Role.MOMENTUM else deepcopy(v)
+        key: mapped(v, v.shape, torch.zeros_like if _KINDS.get(key) is StateKind.MOMENTUM else torch.clone)
+        if torch.is_tensor(v)
+        else deepcopy(v)
         for key, v in kept.items()
     }
 
@@ -88,7 +94,7 @@ class Carrier:
     group: dict[str, Any]
     shape: tuple[int, ...]
     growth: TensorGrowth
-    role: Callable[[str], Role | None]
+    kind: Callable[[str], StateKind | None]
 
     def unknown(self, state: State) -> str | None:
         """The first key that can't be carried."""
@@ -99,7 +105,7 @@ class Carrier:
                 return key
             # torch's Adafactor keeps rows and columns apart, with the other axis of size one.
             is_aligned = all(own in (1, size) for own, size in zip(value.shape, self.shape, strict=True))
-            if not is_aligned or self.role(key) is None:
+            if not is_aligned or self.kind(key) is None:
                 return key
         return None
 
@@ -117,8 +123,10 @@ class Carrier:
         special, carried = self._special(state), dict(state)
         for key, value in state.items():
             if key not in special and isinstance(value, torch.Tensor) and value.ndim == len(self.shape):
-                role = self.role(key)
-                carried[key] = as_weights(key) if role is Role.WEIGHTS else self._filled(key, value, role)
+                kind = self.kind(key)
+                carried[key] = (
+                    as_weights(key) if kind is StateKind.WEIGHTS else self._filled(key, value, kind)
+                )
         shape = self.growth.new_shape(self.shape)
         if special == ["Q"]:
             axes, ranks = (
@@ -133,12 +141,17 @@ class Carrier:
             carried |= means or {"exp_avg_sq": whole}
         return carried | marks(self.optimizer, self.group, state, self.growth)
 
-    def _filled(self, key: str, value: torch.Tensor, role: Role | None) -> torch.Tensor:
+    def _filled(self, key: str, value: torch.Tensor, kind: StateKind | None) -> torch.Tensor:
         averaged = {"row_var": value.ndim - 1, "col_var": value.ndim - 2}.get(key)
         axes = [a for a in self.growth.axes if value.shape[a.axis] == a.old_size and a.axis != averaged]
-        dense = value.to_dense()
-        carried = carry_tensor(dense, TensorGrowth(tuple(axes)), dense.mean() if role is Role.SCALE else 0)
-        return carried.to_sparse(value.sparse_dim()) if value.is_sparse else carried
+        growth = TensorGrowth(tuple(axes))
+
+        def filled(old: torch.Tensor) -> torch.Tensor:
+            dense = old.to_dense()
+            carried = carry_tensor(dense, growth, dense.mean() if kind is StateKind.SCALE else 0)
+            return carried.to_sparse(old.sparse_dim()) if old.is_sparse else carried
+
+        return mapped(value, growth.new_shape(tuple(value.shape)), filled)
 
     def _unfactored(self, state: State) -> torch.Tensor:
         """Takes the factors out of the state, and gives the grown second moment that they stand for."""
@@ -148,7 +161,7 @@ class Carrier:
             for key, axis in axes.items()
         )
         mean = rows.mean(next(iter(axes.values())), True).clamp(min=torch.finfo(rows.dtype).tiny)
-        return self._filled("", rows / mean * columns, Role.SCALE)
+        return self._filled("", rows / mean * columns, StateKind.SCALE)
 
 
 def _preconditioner(old: torch.Tensor, axis: AxisGrowth | None, rank: int) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """Skip, in train mode, blocks whose weights make them return their input."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+from growkit.torch_private import CALL, REPLICATE, call_with_hooks, forward_hooks_of, pre_hooks_of
 
 
 class Echo(NamedTuple):
@@ -21,6 +22,15 @@ Form = Any
 UNKNOWN = "unknown"
 
 
+def _is_same(given: torch.Tensor, result: torch.Tensor) -> bool:
+    """A second norm after a first changes the last digits."""
+    return (
+        torch.allclose(result, given, rtol=1e-4, atol=1e-5)
+        if given.is_floating_point()
+        else given.equal(result)
+    )
+
+
 def _form_of(result: Any, arguments: dict[int | str, torch.Tensor], first_only: bool = False) -> Form:
     if type(result) in (tuple, list):
         parts = [_form_of(item, arguments) for item in result]
@@ -30,7 +40,7 @@ def _form_of(result: Any, arguments: dict[int | str, torch.Tensor], first_only: 
     if not isinstance(result, torch.Tensor):
         return None if result is None else UNKNOWN
     alike = {key: t for key, t in arguments.items() if (t.shape, t.dtype) == (result.shape, result.dtype)}
-    same = (Echo(key, False) for key, tensor in alike.items() if torch.equal(tensor, result))
+    same = (Echo(key, False) for key, tensor in alike.items() if _is_same(tensor, result))
     return next(same, None) or (Echo(next(iter(alike)), True) if alike and not result.any() else UNKNOWN)
 
 
@@ -68,27 +78,53 @@ def _result(form: Form, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 class _Skip:
-    """Stands in for one module's `forward`. In eval mode the block runs, and so fills its cache."""
+    """Stands in for some of one module's methods. In eval mode the block runs, and so fills its cache."""
 
-    def __init__(self, module: nn.Module, form: Form) -> None:
-        self.module, self.form = module, form
-        self.replaced: Callable[..., Any] | None = vars(module).get("forward")
-        self.forward = self.replaced or partial(type(module).forward, module)
+    def __init__(self, module: nn.Module, form: Form, in_eval_mode: bool, is_sharded: bool) -> None:
+        self.module, self.form, self.in_eval_mode, self.is_sharded = module, form, in_eval_mode, is_sharded
+        methods = {"forward": self, "__getstate__": self.plain_state, REPLICATE: self.replicate}
+        methods |= {CALL: self.call_sharded} if is_sharded else {}
+        self.names = list(methods)
+        self.replaced = {name: value for name, value in vars(module).items() if name in methods}
+        vars(module).update(methods)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _result(self.form, args, kwargs) if self.module.training else self.forward(*args, **kwargs)
+        if self.module.training or self.in_eval_mode:
+            return _result(self.form, args, kwargs)
+        if forward := self.replaced.get("forward"):
+            return forward(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def call_sharded(self, *args: Any, **kwargs: Any) -> Any:
+        """Pass over FSDP's two hooks, which would gather the weights. A user's hooks have to run."""
+        if self.module.training and len(pre_hooks_of(self.module)) + len(forward_hooks_of(self.module)) <= 2:
+            return _result(self.form, args, kwargs)
+        return (self.replaced.get(CALL) or call_with_hooks(self.module))(*args, **kwargs)
+
+    def leave(self, state: dict[str, Any]) -> None:
+        for name in self.names:
+            state.pop(name, None)
+        state.update(self.replaced)
+
+    def plain_state(self) -> dict[str, Any]:
         """A copy of the model is a plain one, since no schedule would ever end its skipping."""
-        return partial, (self.forward,)
+        self.leave(state := type(self.module).__getstate__(self.module))
+        return state
+
+    def replicate(self) -> nn.Module:
+        """DataParallel's replica on another device skips too, but runs with its own weights."""
+        replica = getattr(type(self.module), REPLICATE)(self.module)
+        self.leave(vars(replica))
+        _Skip(replica, self.form, self.in_eval_mode, self.is_sharded)
+        return replica
 
 
-def skip(module: nn.Module, form: Form) -> None:
+def skip(module: nn.Module, form: Form, *, in_eval_mode: bool = False, is_sharded: bool = False) -> None:
+    """From now on, in train mode, the module returns what `form` says and does no work."""
     stop_skipping(module)
-    vars(module)["forward"] = _Skip(module, form)
+    _Skip(module, form, in_eval_mode, is_sharded)
 
 
 def stop_skipping(module: nn.Module) -> None:
     if isinstance(found := vars(module).get("forward"), _Skip):
-        del vars(module)["forward"]
-        vars(module).update({"forward": found.replaced} if found.replaced else {})
+        found.leave(vars(module))

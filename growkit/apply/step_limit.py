@@ -5,7 +5,7 @@ its first, and it would move by up to 6.6 times the learning rate. Nothing here 
 """
 
 import re
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from growkit.apply.tensors import carry_tensor
 from growkit.plan.resizing import TensorGrowth
+from growkit.trace.lazy import mapped
 
 # For each entry, how many more steps it counts as new, and the largest of those numbers.
 NEW_FOR, _STEPS_LEFT = "growkit_new_for", "growkit_steps_left"
@@ -30,9 +31,13 @@ def marks(
     is_adam = any(_LIKE_ADAM.search(kind.__name__) for kind in type(optimizer).__mro__) and group.get("betas")
     if not is_adam or first is None or second is None or first.shape != second.shape or first.is_complex():
         return {}
-    before = state[NEW_FOR] if NEW_FOR in state else torch.zeros_like(second)
+    before = state[NEW_FOR] if NEW_FOR in state else mapped(second, second.shape, torch.zeros_like)
     watch_optimizers()
-    return {NEW_FOR: carry_tensor(before, growth, _LIMITED_STEPS), _STEPS_LEFT: _LIMITED_STEPS}
+    carry = partial(carry_tensor, growth=growth, fill=_LIMITED_STEPS)
+    return {
+        NEW_FOR: mapped(before, growth.new_shape(tuple(before.shape)), carry),
+        _STEPS_LEFT: _LIMITED_STEPS,
+    }
 
 
 @cache

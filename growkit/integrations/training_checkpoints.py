@@ -87,6 +87,18 @@ def finetuning_groups(content: Any) -> list[list[dict[str, Any]]]:
     ]
 
 
+def with_known_names(content: Any, optimizer: dict[str, Any]) -> dict[str, Any]:
+    """The optimizer's state with its parameters' names, if a fine-tuning callback has noted those."""
+    for state in _callback_states(content).values():
+        for index, groups in state.get("internal_optimizer_metadata", {}).items():
+            if any(stored is optimizer for stored in content.get("optimizer_states", [])[index : index + 1]):
+                pairs = zip(optimizer["param_groups"], groups, strict=True)
+                return optimizer | {
+                    "param_groups": [own | {"param_names": noted["params"]} for own, noted in pairs]
+                }
+    return optimizer
+
+
 def hyperparameters(content: Any) -> dict[str, Any] | None:
     """Those of the arguments that `load_from_checkpoint` would use that are plain data."""
     stored = content.get("hyper_parameters") if is_lightning(content) else None

@@ -8,6 +8,7 @@ from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from growkit.errors import RequestError
+from growkit.integrations.fsdp import VIA_CHECKPOINT
 from growkit.torch_private import (
     builtin_comm_hook,
     comm_hooks_of,
@@ -48,8 +49,8 @@ def check_unsharded(modules: list[tuple[str, nn.Module]]) -> None:
     for path, module in modules:
         if isinstance(module, wrappers) or is_fsdp_managed(module):
             raise RequestError(
-                f"{path or 'the model'} is sharded by FSDP, which fixes the sizes of its weights; load its "
-                "full state_dict into a plain model, use that, and shard the result"
+                f"{path or 'the model'} is sharded by FSDP. Only `grow` and `GrowthSchedule` take such a "
+                f"model, whole and under fully_shard; otherwise {VIA_CHECKPOINT}"
             )
 
 

@@ -51,6 +51,12 @@ class Growth:
     def changes(self) -> list[Change]:
         return [proof.plan.change for proof in self.proofs]
 
+    def check(self, optimizer: Any, parameters: Mapping[str, nn.Parameter]) -> None:
+        """Refuse an optimizer of these parameters that can't be carried through the steps. None passes."""
+        for change in self.changes if optimizer is not None else ():
+            parameters = {change.renamed(name): parameter for name, parameter in parameters.items()}
+            check_optimizer(optimizer, parameters, change)
+
     def confirm(self, grown: nn.Module, originals: Mapping[str, torch.Tensor] | None = None) -> None:
         """Compare the model that the user gets with the original: a copy, say, or what a file loads as.
 
@@ -193,10 +199,8 @@ def commit(model: Model, growth: Growth, optimizer: Any = None) -> Model:
     A model whose weights are on disk stays so, and is confirmed by whoever writes it.
     """
     core, (first, *later) = unwrap(model), growth.proofs
-    parameters = renamed = dict(core.named_parameters()) if optimizer is not None else {}
-    for change in growth.changes if optimizer is not None else ():
-        renamed = {change.renamed(name): parameter for name, parameter in renamed.items()}
-        check_optimizer(optimizer, renamed, change)
+    parameters = dict(core.named_parameters()) if optimizer is not None else {}
+    growth.check(optimizer, parameters)
     history, is_on_disk = history_of(core) or History(suggest_architecture(core)), is_lazy(core)
     grown: Any = model
     originals = None if growth.inplace else named_tensors(core)

@@ -30,7 +30,9 @@ def distance(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
     """
     apart = size = 0.0
     for pair in pairs:
-        tensor, weights = (each.detach().to_dense().flatten()[:_SAMPLE].cpu().cdouble() for each in pair)
+        tensor, weights = (
+            each.detach().to_dense().flatten()[:_SAMPLE].to("cpu", torch.complex128) for each in pair
+        )
         apart, size = apart + float((tensor - weights).norm()), size + float(weights.norm())
     return apart / size if size else torch.inf
 

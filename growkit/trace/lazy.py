@@ -94,6 +94,15 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.load() if isinstance(tensor, LazyTensor) else tensor.detach()
 
 
+def mapped(
+    tensor: torch.Tensor, shape: Sequence[int], change: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """`change(tensor)`, which has the given shape. Of a lazy tensor it is lazy too."""
+    if not isinstance(tensor, LazyTensor):
+        return change(tensor)
+    return LazyTensor.of(shape, tensor.dtype, tensor.device, lambda: change(tensor.load()))
+
+
 def _loaded(arguments: Any) -> Any:
     return fx.node.map_aggregate(
         arguments, lambda item: item.load() if isinstance(item, LazyTensor) else item

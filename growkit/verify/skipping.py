@@ -1,26 +1,37 @@
 """Prove that a model computes the same whether it runs its identity blocks or skips them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from growkit.apply.skipping import UNKNOWN, Form, recording_forms, skip
 from growkit.errors import VerificationError, refusing
 from growkit.plan.blocks import Block
+from growkit.plan.stages import Entry, Silence
 from growkit.settings.lists import is_under
-from growkit.trace.example import Examples
+from growkit.trace.example import Example, Examples
 from growkit.trace.graph import Trace
+from growkit.trace.paths import PathKind
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import named_tensors, swap_tensors
-from growkit.verify.difference import difference
 from growkit.verify.precision import TOLERANCES
+from growkit.verify.reference import Reference
 
 
-def _silence(model: nn.Module, blocks: Sequence[Block]) -> None:
+def _silence(model: nn.Module, silences: Iterable[Silence]) -> None:
     tensors = named_tensors(model)
-    constants = (item for block in blocks if block.identity for item in block.identity.constants.items())
-    swap_tensors(model, {name: torch.full_like(tensors[name], value) for name, value in constants})
+    constants = (item for silence in silences for item in silence.constants.items())
+    swap_tensors(
+        model,
+        {name: tensors[name].new_full((), value).expand(tensors[name].shape) for name, value in constants},
+    )
+
+
+def _skip(model: nn.Module, entries: Iterable[Entry], forms: Mapping[str, Form]) -> None:
+    for path in (path for entry in entries for path in entry.parts):
+        skip(model.get_submodule(path), forms[path], in_eval_mode=True)
 
 
 def _has_further_readers(trace: Trace, path: str) -> bool:
@@ -29,30 +40,44 @@ def _has_further_readers(trace: Trace, path: str) -> bool:
     return not all(is_under(user.meta.get("module", ""), path) for node in later for user in node.users)
 
 
-def skippable(model: nn.Module, examples: Examples, trace: Trace, blocks: Sequence[Block]) -> dict[str, Form]:
+def skippable(
+    model: nn.Module, examples: Examples, trace: Trace, silences: Mapping[Block, Silence]
+) -> dict[str, Form]:
     """By path, the forms of those parts of the blocks that return their arguments once they are silenced."""
-    parts = {model.get_submodule(path): path for block in blocks for path in block.parts}
+    parts = {model.get_submodule(path): path for block in silences for path in block.parts}
     first_only = {part for part, path in parts.items() if not _has_further_readers(trace, path)}
     with restoring(model), recording_forms(list(parts), first_only) as forms:
-        _silence(model, blocks)
+        _silence(model, silences.values())
         for example in examples:
             example.run(model)
     return {parts[module]: form for module, form in forms.items() if form != UNKNOWN}
 
 
 def prove_skipping(
-    model: nn.Module, examples: Examples, blocks: Sequence[Block], forms: Mapping[str, Form]
+    model: nn.Module, examples: Examples, trace: Trace, entries: Sequence[Entry], forms: Mapping[str, Form]
 ) -> None:
-    """A block may do more than return a result, such as leave keys for a later one."""
+    """Refuse if skipping the blocks changes an output.
+
+    One may do more than return, such as leave keys for a later one.
+    """
     with restoring(model), refusing(VerificationError, "the model does not run without its waiting blocks"):
-        _silence(model, blocks)
-        expected = [example.run(model) for example in examples]
-        for path in (path for block in blocks for path in block.parts):
-            skip(part := model.get_submodule(path), forms[path])
-            part.training = True
-        found = max(map(difference, expected, (example.run(model) for example in examples)))
+        _silence(model, (entry.silence for entry in entries))
+        reference = Reference(model, examples, trace)
+        _skip(model, entries, forms)
+        cases = [case for case in reference.cases if case.path.kind in (PathKind.GIVEN, PathKind.TRAINING)]
+        found = reference.difference(model, [], cases=cases)
     if not found <= TOLERANCES[torch.float32]:
         raise VerificationError(
             f"skipping the waiting blocks changes the output by {found:.1e} of its scale; keep those that "
             "other code depends on with skip="
         )
+
+
+def count_flops(
+    model: nn.Module, example: Example, waiting: Iterable[Entry], forms: Mapping[str, Form]
+) -> int:
+    """The FLOPs of a forward pass without the `waiting` blocks, as torch counts them."""
+    with restoring(model), FlopCounterMode(display=False) as counter:
+        _skip(model, waiting, forms)
+        example.run(model)
+    return counter.get_total_flops()

@@ -6,13 +6,17 @@ import pickle
 import pytest
 import torch
 import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from schedule_support import IDS, STAGES, STEPS, llama
+from support import same_state
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.flop_counter import FlopCounterMode
 
 import growkit
 from growkit.models import ResNet18
+from growkit.verify.freshness import looks_trained
 
 
 def loop(model, optimizer, schedule, steps, average=None):
@@ -87,6 +91,7 @@ def test_the_blocks_that_train_are_spread_over_the_list():
     assert str(growkit.GrowthSchedule(model, torch.randn(2, 6), 10)).splitlines() == [
         "After 20% of the steps: blocks.1, blocks.5, blocks.9",
         "After 55% of the steps: " + ", ".join(f"blocks.{index}" for index in range(0, 12, 2)),
+        "This saves 33% of the FLOPs of as many steps of the whole model",
     ]
 
 
@@ -215,10 +220,157 @@ def test_a_second_result_keeps_a_block_from_waiting_only_if_it_is_read(is_read):
     torch.testing.assert_close(model(x), model.eval()(x))
 
 
-def test_post_norm_blocks_are_refused():
-    model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 8) for _ in range(4)))
-    with pytest.raises(growkit.GrowkitError, match="can join late"):
-        growkit.GrowthSchedule(model, torch.randn(3, 2, 8), 10)
+def bert():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 6, "num_attention_heads": 2}
+    dropouts = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=32, **sizes, **dropouts))
+    return (
+        model,
+        torch.optim.AdamW(model.parameters(), 0.01),
+        growkit.GrowthSchedule(model, IDS, STEPS, stages=STAGES),
+    )
+
+
+def test_post_norm_blocks_join_without_a_jump_and_resume():
+    (model, optimizer, schedule), saved = bert(), {}
+    for step in range(13):
+        saved[step], before = (
+            copy.deepcopy((model.state_dict(), optimizer.state_dict())),
+            model.eval()(IDS).logits,
+        )
+        schedule.begin_step(step, optimizer)
+        torch.testing.assert_close(model.eval()(IDS).logits, after := model.train()(IDS).logits)
+        if step in (5, 10):
+            torch.testing.assert_close(after, before)
+        loop(model, optimizer, schedule, [step])
+    assert all(layer.output.LayerNorm.bias.any() for layer in model.bert.encoder.layer)
+    for step in (4, 10):
+        again, optimizer, schedule = bert()
+        again.load_state_dict(saved[step][0])
+        optimizer.load_state_dict(saved[step][1])
+        loop(again, optimizer, schedule, range(step, 13))
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def without_biases():
+    model = Branches()
+    for block in model.blocks:
+        block[0], block[2] = nn.Linear(6, 64, bias=False), nn.Linear(64, 6, bias=False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "x"),
+    [(llama, IDS), (Branches, torch.linspace(-2, 2, 48).view(8, 6)), (without_biases, torch.ones(2, 6))],
+)
+def test_trained_weights_are_overwritten_only_on_request(build, x):
+    optimizer = torch.optim.Adam((trained := build()).parameters(), 0.05)
+    for _ in range(25):
+        optimizer.zero_grad()
+        (getattr(result := trained(x), "logits", result) - 99).square().mean().backward()
+        optimizer.step()
+    (model := build()).load_state_dict(trained.state_dict())
+    with pytest.raises(growkit.GrowkitError, match="look trained"):
+        growkit.GrowthSchedule(model, x, 10).begin_step(0)
+    assert same_state(model.state_dict(), trained.state_dict())
+    growkit.GrowthSchedule(model, x, 10, overwrite=True).begin_step(0)
+    assert not same_state(model.state_dict(), trained.state_dict())
+
+
+def test_a_run_that_restarts_its_count_keeps_its_weights():
+    model, optimizer, schedule = start()
+    loop(model, optimizer, schedule, range(8))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(growkit.GrowkitError, match=r"model\.layers\.1 look trained"):
+        schedule.begin_step(0, optimizer)
+    assert same_state(model.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    "init", ["kaiming_normal_", "xavier_uniform_", "orthogonal_", "trunc_normal_", "eye_"]
+)
+def test_no_usual_initialisation_is_taken_for_training(init):
+    model = Branches(40)
+    for parameter in (parameter for parameter in model.parameters() if parameter.ndim > 1):
+        getattr(nn.init, init)(parameter)
+    assert not any(looks_trained(block, torch.clone) for block in model.blocks.bfloat16())
+
+
+def test_a_budget_is_spent_in_more_steps():
+    model, x = Branches(8), torch.randn(2, 6)
+    whole, schedule = flops(model, x), growkit.GrowthSchedule(model, x, budget=27)
+    spent = sum(schedule.begin_step(step) or flops(model, x) for step in range(schedule.steps))
+    assert schedule.steps == 40 and spent == 27 * whole
+
+
+def test_a_replica_skips_in_train_mode_and_runs_its_own_layers_in_eval_mode():
+    model, x = Branches(), torch.randn(2, 6)
+    growkit.GrowthSchedule(model, x, 10).begin_step(0)
+    replica = model.blocks[0]._replicate_for_data_parallel()
+    replica[2] = nn.Linear(9, 6)
+    assert not replica(x).any() and replica.eval()(x).any() and not model.blocks[0].eval()(x).any()
+
+
+class Block(nn.Module):
+    def __init__(self, style):
+        super().__init__()
+        self.style, self.inner, self.outer = style, nn.Linear(6, 9), nn.Linear(9, 6)
+        self.norm = nn.BatchNorm1d(6) if style == "batch norm" else nn.LayerNorm(6)
+
+    def forward(self, x):
+        if self.style == "post-norm":
+            return self.norm(x + self.outer(self.inner(x).tanh()))
+        return x + self.outer(self.inner(self.norm(x)).tanh())
+
+
+@settings(max_examples=15)
+@given(
+    style=st.sampled_from(["pre-norm", "post-norm", "batch norm"]),
+    depth=st.integers(4, 7),
+    shared=st.sampled_from([None, "inner", "outer"]),
+    steps=st.integers(2, 12),
+    times=st.sets(st.sampled_from([0.1, 0.3, 0.5, 0.8]), min_size=1, max_size=3),
+    data=st.data(),
+)
+def test_any_schedule_keeps_the_function_resumes_and_ends_whole(style, depth, shared, steps, times, data):
+    x, stop = torch.linspace(-2, 2, 48).sin().view(8, 6), data.draw(st.integers(1, steps - 1))
+    stages = {time: (number + 1) / (len(times) + 1) for number, time in enumerate([0, *sorted(times)])}
+
+    def begin():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(Block(style) for _ in range(depth)))
+        if shared:
+            setattr(model[1], shared, getattr(model[-1], shared))
+        return (
+            model,
+            torch.optim.Adam(model.parameters(), 0.01),
+            growkit.GrowthSchedule(model, x, steps, stages=stages),
+        )
+
+    def train(model, optimizer, schedule, numbers):
+        for step in numbers:
+            before = model.eval()(x)
+            schedule.begin_step(step, optimizer)
+            # In so short a run, a block opens in the one step after it has joined.
+            if step and not opening(step):
+                torch.testing.assert_close(model(x), before, atol=1e-3, rtol=0)
+            optimizer.zero_grad()
+            (model.train()(x) - x.flip(0)).square().mean().backward()
+            optimizer.step()
+
+    def opening(step):
+        return any(min(round(time * steps), steps - 1) == step - 1 for time in times)
+
+    run, resumed = begin(), begin()
+    train(*run, range(stop))
+    for own, other in zip(resumed[:2], run, strict=False):
+        own.load_state_dict(copy.deepcopy(other.state_dict()))
+    for each in (run, resumed):
+        train(*each, range(stop, steps))
+    assert same_state(resumed[0].state_dict(), run[0].state_dict())
+    assert all(parameter.grad is not None for parameter in run[0].parameters())
+    assert all(vars(block).keys() == vars(Block(style)).keys() for block in run[0])
 
 
 @pytest.mark.parametrize("stages", [{0: 1}, {0: 0.5, 0.5: 0.9}, {0.1: 0.5, 0.5: 1}, {0: 0.5, 1: 1}, [0, 1]])

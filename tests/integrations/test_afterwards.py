@@ -1,15 +1,15 @@
 """What people do next with a grown model."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import copy
 
 import pytest
 import torch
 from checks import output_difference, randomise
+from ranks import on_ranks
 from support import images, small_cnn
 from sweep_transformers import tiny
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import growkit
 
@@ -68,13 +68,15 @@ def test_lora_reaches_the_new_channels():
     assert adapted.merge_and_unload().model.layers[0].mlp.down_proj.weight[:, 80:].all()
 
 
-def test_fsdp_under_torchrun(tmp_path):
+def sharded_step(rank, file):
+    plain, x = growkit.load(file, small_cnn()), images()
+    sharded = fully_shard(copy.deepcopy(plain), mesh=init_device_mesh("cpu", (2,)))
+    for model in (plain, sharded):
+        model(x).square().mean().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    return sharded[3].weight.full_tensor(), plain[3].weight
+
+
+def test_a_grown_model_trains_under_fsdp_as_it_does_alone(tmp_path):
     growkit.save(growkit.expand(small_cnn(), images(), 3), tmp_path / "wide.safetensors")
-    here = Path(__file__).parent
-    paths = os.pathsep.join(str(here.parents[1] / name) for name in ("tests/support", "benchmarks"))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    arguments = ["--nproc-per-node=2", str(here / "fsdp_worker.py"), str(tmp_path / "wide.safetensors")]
-    done = subprocess.run(
-        [*torchrun, *arguments], env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    torch.testing.assert_close(*on_ranks(2, sharded_step, tmp_path / "wide.safetensors")[0])

@@ -69,7 +69,7 @@ def test_powersgd_goes_on_with_new_buckets(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:FSDP is switching")
 @pytest.mark.parametrize("version", [1, 2])
-def test_fsdp_is_refused_as_sharded_in_any_state(version):
+def test_fsdp1_and_a_copy_or_a_part_under_fsdp2_are_refused_in_any_state(version):
     inner = mlp(20, 4, 2)
     if version == 1:
         model = FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=True)
@@ -78,6 +78,6 @@ def test_fsdp_is_refused_as_sharded_in_any_state(version):
     for _ in range(2):
         for part in (model, torch.nn.Sequential(model), inner, inner[0]):
             with pytest.raises(growkit.GrowkitError, match="sharded by FSDP"):
-                growkit.expand(part, X, 3, inplace=True)
+                growkit.expand(part, X, 3, inplace=version == 1 or part is inner[0])
         with torch.no_grad():
             model(X)

@@ -1,6 +1,5 @@
-"""A tiny Llama, and its run under a growth schedule in each trainer. As a script, one rank of such runs."""
+"""A tiny Llama, and its run under a growth schedule in each trainer."""
 
-import sys
 from pathlib import Path
 
 import lightning
@@ -87,12 +86,10 @@ def in_plain_loop(rank):
     return model.module
 
 
-if __name__ == "__main__":
-    torch.distributed.init_process_group("gloo")
-    folder, rank = Path(sys.argv[1]), torch.distributed.get_rank()
+def in_every_loop(rank, folder):
     models = [
         in_plain_loop(rank),
         in_trainer(folder / "trainer"),
         in_lightning(folder / "lightning", strategy="ddp", devices=2),
     ]
-    torch.save([model.state_dict() for model in models], folder / f"{rank}.pt")
+    return [model.state_dict() for model in models]
