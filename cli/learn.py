@@ -70,7 +70,7 @@ def learn(folder: Path, model: str, output: Path, **options: Any) -> None:
 
 
 def accuracy_text(share: float | None, images: int, digits: int = 0) -> str:
-    """A percentage would claim too much of a few images."""
+    """Format an accuracy: as a count for a few images, of which a percentage would claim too much."""
     if share is None:
         return "-"
     return f"{round(share * images)} of {images}" if images < 5 else f"{share:.{digits}%}"

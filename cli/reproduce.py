@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
@@ -47,22 +48,17 @@ def reproduce(
 
         skipped = []
         with progress_lines(after=math.inf) as progress:
-            reproduction = Reproduction(
-                folder, {"data_dir": data_dir, "device": device}, progress, print_line
-            )
+            # The progress bar has replaced `sys.stderr` by now, and keeps lines above itself.
+            say = partial(print, file=sys.stderr, flush=True)
+            reproduction = Reproduction(folder, {"data_dir": data_dir, "device": device}, progress, say)
             for experiment in chosen:
                 try:
                     reproduction.run(experiment)
                 except DataError as error:
                     skipped.append(error)
-                    print_line(f"{experiment.key} is passed over: {error}")
+                    say(f"{experiment.key} is passed over: {error}")
         if len(skipped) == len(chosen):
             raise skipped[0]
     from growkit.recipes.paper.results_page import write_results_page
 
     click.echo(f"Wrote {write_results_page(folder, size)}")
-
-
-def print_line(text: str) -> None:
-    """Through `sys.stderr` as it is now, which the progress bar redirects."""
-    print(text, file=sys.stderr, flush=True)

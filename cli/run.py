@@ -28,7 +28,7 @@ def _flags(config: Any, methods: tuple[str, ...]) -> list[click.Parameter]:
 
 
 class _WithSettings(Command):
-    """The methods declare flags and import torch, so they are loaded only once this command is chosen."""
+    """A command whose flags are the methods' settings. Those import torch, so they are loaded only for it."""
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:
         from growkit.recipes.config.shared import Config
@@ -40,7 +40,7 @@ class _WithSettings(Command):
 
 
 def _settings(flags: dict[str, Any], file: Path | None) -> tuple[dict[str, Any], str | None]:
-    """Those of the file under those of the flags, and the file's `out`."""
+    """Merge the TOML file's settings with the flags, which win. Also returns the file's `out`."""
     from growkit.recipes.config.files import read_toml
 
     given = {key: value for key, value in flags.items() if value is not None}

@@ -26,7 +26,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 @contextmanager
 def pooled_inputs(network: nn.Module, layers: Iterable[str], count: int) -> Iterator[State]:
-    """While `count` inputs pass: what each dense layer reads, averaged over positions."""
+    """Record what each dense layer reads, averaged over positions, while `count` inputs pass."""
     pooled: State = {}
 
     def record(name: str, layer: nn.Module, args: Any) -> None:
@@ -88,7 +88,10 @@ def scores(weights: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
 def choose_tasks(
     by_network: Sequence[torch.Tensor], distances: torch.Tensor, tasks: torch.Tensor, blend: float
 ) -> torch.Tensor:
-    """`distances` has a column for each class of each task, and network k's scores those from task k on."""
+    """Pick a task for each input, from the networks' scores and the subspace router's distances.
+
+    `distances` has a column for each class of each task, and network k's scores those from task k on.
+    """
     if math.isinf(blend):
         return tasks[distances.argmin(1)]
     nearness = -blend * distances.clamp(min=1e-12).log()

@@ -17,7 +17,7 @@ _RIDGE = 1e-3
 
 
 def with_task(sums: State, features: torch.Tensor, labels: torch.Tensor, classes: int) -> State:
-    """Each task counts alike. `targets` is shaped as the head's weight."""
+    """Add a task's features to the sums, in which each task counts alike."""
     statistics = Statistics.empty(features.shape[1], device=features.device).with_classes(classes)
     gram, targets = statistics.add(features, labels.long()).moments()
     task = {"gram": gram, "targets": targets, "mean": targets.sum(0, keepdim=True)}
@@ -27,7 +27,7 @@ def with_task(sums: State, features: torch.Tensor, labels: torch.Tensor, classes
 
 
 def solve(sums: State, bias: torch.Tensor | None) -> torch.Tensor:
-    """The weight that goes with this bias, which is preserved."""
+    """Solve for the head's weight, given its bias, which is preserved."""
     gram, targets = sums["gram"].double(), _MARGIN * sums["targets"].double()
     if bias is not None:
         targets -= bias.detach()[:, None] * sums["mean"]
@@ -35,7 +35,7 @@ def solve(sums: State, bias: torch.Tensor | None) -> torch.Tensor:
 
 
 def carried(sums: State, growth: TensorGrowth) -> State:
-    """New features were silent on earlier tasks."""
+    """Pad the sums with zeros for new features, which were zero on earlier tasks."""
     columns = along(growth, 1)
     gram = carry_tensor(carry_tensor(sums["gram"], columns).T, columns).contiguous()
     grown = {"targets": carry_tensor(sums["targets"], growth), "mean": carry_tensor(sums["mean"], columns)}

@@ -67,7 +67,7 @@ def extended(
 
 
 def _fit(samples: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Probabilistic PCA: a direction counts as far as its variance stands above that of the rest."""
+    """Fit a class's mean and directions by probabilistic PCA, each weighted by how far it stands out."""
     mean = samples.mean(0)
     centred = samples - mean
     # With as many directions as samples, the statistics would be the samples.

@@ -54,7 +54,7 @@ class RouterFit:
         rank: int,
         blends: Sequence[float],
     ) -> None:
-        """`model` has the networks of `routes`, with that of the task that ends."""
+        """Add the classes of the task that ends to `routes`. `model` has its networks, with that task's."""
         earlier, labels = routes.router, torch.cat([y.long() for _, y in pairs])
         task = 0 if earlier is None else int(earlier.tasks.max()) + 1
         inputs, held = torch.cat([model.features(x) for x, _ in pairs]), _held_out(labels)

@@ -28,7 +28,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """Keys may be spelled like flags. Paths are relative to the file."""
+    """Read a run's settings. Keys may be spelled like flags, and paths are relative to the file."""
     text = read_text(path, ConfigError)
     try:
         written = tomllib.loads(text)

@@ -11,7 +11,9 @@ INCIDENTAL = ("data_dir", "device", "name")
 
 
 def setting(default: Any, help: str, *, key: str | None = None, **about: Any) -> Any:
-    """`key` is the stored name, if that differs. `about` may have a number's bounds, `low` (0) and `high`,
+    """Declare a setting of runs, which becomes a flag and a TOML key.
+
+    `key` is its name for users, if that differs. `about` may have a number's bounds, `low` (0) and `high`,
     and `missing`: the value of runs that were stored before the setting existed, if not the default.
     """
     if type(default) in (int, float) or "low" in about:
@@ -86,7 +88,7 @@ class Config(BaseModel):
         return self.model_dump(by_alias=True)
 
     def conflicts(self) -> dict[str, Any]:
-        """Messages, each with whether it applies. A method's settings add their own."""
+        """Map the message of each conflict to whether these settings have it. Methods add their own."""
         growth = self.growth
         return {
             f"{growth} growth takes init preserve or random": growth in ("lateral", "depth")

@@ -20,7 +20,7 @@ _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class Preprocessing(BaseModel):
-    """The defaults are ImageNet's, for a model that states nothing."""
+    """How an image becomes a model's input. The defaults are ImageNet's."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

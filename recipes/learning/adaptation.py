@@ -88,7 +88,7 @@ class Adaptation(Learner):
         self.embedding.requires_grad_(False)
 
     def _fit_probe(self, examples: Examples, rows: torch.Tensor) -> bool:
-        """Says whether any image could be read."""
+        """Fit the probe on the backbone as it is, and say whether any image could be read."""
         embeddings, read = extract(self.embedding, examples, rows, self.preprocessing, self.machine)
         if len(read):
             centre = embeddings.mean(0)

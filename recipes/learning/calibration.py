@@ -63,7 +63,7 @@ def inverse_temperature(logits: torch.Tensor, labels: torch.Tensor) -> float:
 
 
 def log_counts(counts: torch.Tensor) -> torch.Tensor:
-    """Relative to the largest class."""
+    """The logarithm of each class's images, relative to the largest class."""
     return (counts.clamp(min=1) / counts.max()).log()
 
 

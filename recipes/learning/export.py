@@ -101,7 +101,7 @@ class _Judge(nn.Module):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals. What matters is checked afterwards."""
+    """Silence the exporter's warnings of its own internals. What matters is checked afterwards."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -112,7 +112,7 @@ def _quietly() -> Iterator[None]:
 
 
 def _probes(count: int, side: int) -> torch.Tensor:
-    """Blurred noise, which is nearer to a photo than white noise is."""
+    """Make test images of blurred noise, which is nearer to a photo than white noise is."""
     coarse = torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(count))
     return F.interpolate(coarse, side, mode="bilinear")
 

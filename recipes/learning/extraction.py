@@ -27,7 +27,7 @@ class Examples(NamedTuple):
 
 
 def batch_size(side: int) -> int:
-    """Small enough for the processor's cache, and for the memory that training a large model takes."""
+    """The images that fit the processor's cache, and the memory that training a large model takes."""
     return min(max(400_000 // side**2, 2), 64)
 
 

@@ -40,7 +40,10 @@ def _directions(count: int, width: int, generator: torch.Generator) -> torch.Ten
 
 
 class Features(nn.Module):
-    """Side channels read the backbone and never write into it. A projection gives RanPAC's features."""
+    """Turns images into one vector each, from the backbone's outputs at its taps.
+
+    Side channels read the backbone and never write into it. A projection gives RanPAC's features.
+    """
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ class HeldOut(NamedTuple):
 
 
 def quota(classes: int) -> int:
-    """The most for one class. With few classes it is larger, so that there are enough to calibrate on."""
+    """The most images held out of one class: more with few classes, so that enough calibrate."""
     return max(20, 400 // classes)
 
 
@@ -42,7 +42,7 @@ def ranks(labels: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
 
 
 def choose(labels: torch.Tensor, keys: torch.Tensor, classes: int) -> torch.Tensor:
-    """A fifth of each class, up to the quota. Never its only image, nor one that has a copy."""
+    """Mark the images to hold out: a fifth of each class up to the quota, but no only image or copy."""
     sizes = labels.bincount()[labels]
     _, copy_of, copies = keys.unique(return_inverse=True, return_counts=True)
     is_single = copies[copy_of] == 1

@@ -137,7 +137,7 @@ def _open_start(
 
 
 def _note_similar_names(photos: Photos, known: list[str]) -> None:
-    """Names that differ only in case or spaces are likely a slip, but may be meant."""
+    """Note the class names that differ only in case or spaces: likely a slip, but it may be meant."""
     firsts = {" ".join(name.casefold().split()): name for name in known}
     added = [name for name in photos.classes if name not in known]
     pairs = [(name, firsts.setdefault(" ".join(name.casefold().split()), name)) for name in added]

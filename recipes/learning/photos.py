@@ -31,7 +31,7 @@ class Photo(NamedTuple):
 
 @dataclass
 class Photos:
-    """Only paths and hashes are kept in memory."""
+    """The labelled images that were found, as paths and hashes, with remarks on the rest."""
 
     items: list[Photo] = field(default_factory=list)
     # From the path of each unreadable image to the cause.
@@ -107,7 +107,7 @@ def _root_of_classes(root: Path, split: str, photos: Photos) -> Path:
 
 
 def _add_folders(photos: Photos, root: Path) -> None:
-    """A class is a folder with images at any depth."""
+    """Add each subfolder's images, at any depth, as a class."""
     loose, others = [path.name for path in files.entries(root) if files.is_image(path)], []
     photos.note("These images are in no class folder, and were left out", loose)
     for folder in files.subfolders(root):
@@ -123,7 +123,7 @@ def _add_folders(photos: Photos, root: Path) -> None:
 
 
 def _add_dataset(photos: Photos, dataset: Any) -> None:
-    """Its items are (image, label). A number is a place in its `classes`, if it has those."""
+    """Add a Dataset's (image, label) items. A number is a place in its `classes`, if it has those."""
     whole = dataset
     while isinstance(whole, Subset):
         whole = whole.dataset

@@ -22,7 +22,7 @@ SECONDS_BETWEEN_SAVES = 30.0
 
 class Unfinished:
     def __init__(self, out: Path, start: nn.Module, settings: object) -> None:
-        """A stored lesson is used only if it had the same `start` and `settings`."""
+        """Place the lesson's state. One that is there counts only with this `start` and `settings`."""
         name = hashlib.sha256(out.name.encode(errors="replace")).hexdigest()[:12]
         self.path, self.saved = out.with_name(f".growkit-{name}.unfinished.safetensors"), time.monotonic()
         self.fingerprint = hashlib.sha256(

@@ -65,7 +65,7 @@ def positions(output: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch
 
 
 def _layout(shape: torch.Size) -> Layout | None:
-    """Images are square, so the two equal axes are the positions."""
+    """Tell an output's layout from its shape. Images are square, so two equal axes are positions."""
     if len(shape) == 4:
         return "channels_first" if shape[2] == shape[3] else "channels_last" if shape[1] == shape[2] else None
     return "tokens" if len(shape) == 3 else "vector" if len(shape) == 2 else None
@@ -73,7 +73,7 @@ def _layout(shape: torch.Size) -> Layout | None:
 
 @torch.no_grad()
 def _outputs(model: nn.Module, call: Callable[[], Any], batch: int) -> list[_Output]:
-    """In the order in which they are made. A module that runs more than once is left out."""
+    """List the modules' outputs as they are made, without those of modules that run more than once."""
     dense, starts, calls, outputs = 0, {}, dict[str, int](), []
 
     def enter(name: str, module: nn.Module, _: Any) -> None:
@@ -98,7 +98,7 @@ def _outputs(model: nn.Module, call: Callable[[], Any], batch: int) -> list[_Out
 
 
 def _at_depth(outputs: list[_Output], share: float) -> _Output:
-    """Near that depth, the end of the largest part: a stage before a block, a block before a layer."""
+    """Pick the output near this depth: a stage's before a block's, a block's before a layer's."""
     depth = outputs[-1].end
     reach = max(_REACH * depth, min(abs(output.end - share * depth) for output in outputs))
     near = [output for output in outputs if abs(output.end - share * depth) <= reach]

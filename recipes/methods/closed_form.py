@@ -20,10 +20,6 @@ from growkit.sparse.gate import State
 class ClosedForm(Method):
     growths = ("none",)
 
-    @classmethod
-    def defaults(cls, config: Any) -> dict[str, Any]:
-        return {"growth": "none"}
-
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.epochs = 0
@@ -49,7 +45,7 @@ class ClosedForm(Method):
         self.classifier.description.lessons += 1
 
     def final_model(self) -> nn.Module:
-        """It keeps the statistics of its classes, and nothing of any single image."""
+        """The classifier with the statistics of its classes, and nothing of any single image."""
         if self.classifier:
             self.classifier.forget_single_images()
         return self.predictor()

@@ -15,7 +15,7 @@ class DarkReplay(Replaying):
         label_weight: float = setting(0.5, "DER++: of the stored labels' loss (its β).")
 
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        """Three passes, as in the authors' code: BatchNorm sees new and stored images apart."""
+        """Add the two replay losses, in three passes: as in the authors' code, BatchNorm sees each apart."""
         output = logits(network, x)
         loss = self.task_loss(output, y)
         if self.buffer:

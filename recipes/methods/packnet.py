@@ -15,7 +15,7 @@ from growkit.sparse.pruner import cutoff
 
 
 class PackNet(SparseGrowMethod):
-    """With thresholds that stay at zero, SparseGrow does the freezing and nothing else."""
+    """Prunes by magnitude once a task. SparseGrow, with thresholds of zero, does the freezing."""
 
     name = "packnet"
     growths = Method.growths

@@ -23,7 +23,7 @@ _STUDENT_STEPS = 10
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: torch.Tensor) -> None:
-    """Only these parameters get a gradient, though the loss runs through the student too."""
+    """Step on the loss. Only this optimizer's parameters get a gradient, and the student's don't."""
     optimizer.zero_grad()
     loss.backward(inputs=optimizer.param_groups[0]["params"])
     optimizer.step()

@@ -51,7 +51,7 @@ class Replaying(Method):
         return self.inputs(drawn["images"]), drawn
 
     def remember(self, **beside: torch.Tensor) -> None:
-        """Each image that was ever seen is in the buffer with the same chance (Vitter's algorithm R)."""
+        """Offer the batch to the buffer, where each image ever seen has the same chance (Vitter's R)."""
         size, batch = self.config.buffer_size, {"images": self.images, **beside}
         room = max(0, size - self.seen)
         if room:

@@ -23,7 +23,7 @@ class Experiment:
 
 
 def _trials(scale: float) -> dict[str, list[Settings]]:
-    """Four for every method: four learning rates, or two with two values of the method's own setting."""
+    """List each method's four trials: four learning rates, or two with two values of its own setting."""
 
     def grid(rates: tuple[float, ...], **own: tuple[float, ...]) -> list[Settings]:
         combinations = product([round(rate * scale, 6) for rate in rates], *own.values())

@@ -62,7 +62,7 @@ class Reproduction:
     announce: Callable[[str], None]
 
     def _run(self, settings: Settings, path: Path) -> dict[str, Any] | None:
-        """None if the run diverges, which a tuning trial or a row with random growth may."""
+        """Run or resume one run. None if it diverges, as a trial or a row with random growth may."""
         marker, folder = path / "diverged.txt", RunFolder(path)
         config = resolve({**settings, **self.shared})
         folder.check(config, resume=True)
@@ -83,7 +83,7 @@ class Reproduction:
         return result
 
     def _tune(self, experiment: Experiment, method: str) -> Tuning:
-        """A baseline is tuned without growth, and SparseGrow with that of its first row."""
+        """Run the method's trials: a baseline's without growth, SparseGrow's with that of its first row."""
         tried: Tuning = []
         first = next(row for row in experiment.rows.values() if row["method"] == method)
         base = {**experiment.protocol, **(first if method == "sparsegrow" else {"method": method})}
@@ -95,7 +95,7 @@ class Reproduction:
         return tried
 
     def run(self, experiment: Experiment) -> None:
-        """The result file is written after each run, and is all that a later call needs to go on."""
+        """Run what the experiment's result file lacks. That file is written after each run."""
         file = self.out / "results" / f"{experiment.key}.jsonl"
         stored = [run for run in read_file(file) if is_current(experiment, run)] if file.exists() else []
         done = {(run["config"]["name"], run["config"]["seed"]): run for run in stored}

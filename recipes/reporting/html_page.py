@@ -27,7 +27,7 @@ just before the first growth.</p>
 
 
 def as_html(sections: Sequence[Section], _: bool) -> str:
-    """The page always has the details, folded away."""
+    """Write the report as one page, which always has the details, folded away."""
     from growkit.recipes.reporting.plots import PLOTS, png
 
     parts = [_HEAD]

@@ -104,7 +104,7 @@ def keep_ratio(rows: Sequence[Row]) -> Figure | None:
 
 
 def first_layer(rows: Sequence[Row]) -> Figure | None:
-    """One run for each kind of initialisation, at each moment around its growth."""
+    """Plot the first layer's weights around growth, for one run of each kind of initialisation."""
     kinds: dict[tuple[str, bool, bool], Row] = {}
     for row in rows:
         growth, config = row.runs[0]["growth"], row.config
@@ -133,7 +133,7 @@ def first_layer(rows: Sequence[Row]) -> Figure | None:
 
 
 def growth_ablation(rows: Sequence[Row]) -> Figure | None:
-    """Rows that differ in the number of channels alone, or in the time of growth alone."""
+    """Plot the rows that differ in the number of channels alone, or in the time of growth alone."""
     sweeps = {}
     for key in ("channels", "grow_after"):
         lines: dict[str, list[Row]] = defaultdict(list)

@@ -40,7 +40,7 @@ def _at_growth(moment: str) -> Callable[[Result], float]:
 
 
 def _task_given(result: Result) -> Any:
-    """Permuted tasks all have the same classes, so there it would tell nothing."""
+    """The accuracy when the task is known; None for permuted tasks, which all have the same classes."""
     return None if result["config"]["scenario"].startswith("permuted") else result["task_incremental"]["aac"]
 
 

@@ -165,7 +165,7 @@ def _limited(source: ImageSet, index: int, config: Config) -> ImageSet:
 
 
 def _preprocessing(config: Config, start: Start, images: torch.Tensor) -> Preprocessing:
-    """Grey images get three channels where the scaling has three, and colour ones one for a grey model."""
+    """Choose the scaling. The images get as many channels as it has, unless it suits any number."""
     own = start.preprocessing if config.pixels == "model" else None
     scaling = own or _SCALINGS.get(config.pixels, Preprocessing())
     copies = 1 if own or len(scaling.mean) > 1 else images.shape[1]

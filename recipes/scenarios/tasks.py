@@ -37,7 +37,7 @@ class ImageSet:
 
 @dataclass(frozen=True)
 class Task:
-    """Permuted tasks share their images, so that fifty permutations need not be held at once."""
+    """One task's images. They are permuted on demand, so that fifty tasks can share one set."""
 
     name: str
     unpermuted_train: Split

@@ -5,7 +5,7 @@ from torch import nn
 
 
 def augmented(images: torch.Tensor, kind: str) -> torch.Tensor:
-    """On the images' device, with tensor operations alone. Bytes are padded with black."""
+    """Shift and perhaps mirror a batch of bytes, padding with black, on its own device."""
     if kind == "none":
         return images
     count, _, height, width = images.shape

@@ -12,14 +12,15 @@ _EAGER_STEPS = 3
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for warm-up and capture alike: cuBLAS sets up a workspace for each stream that it meets."""
+    """The one stream for warm-up and capture: cuBLAS sets up a workspace for each that it meets."""
     return torch.cuda.Stream(device)
 
 
 class CapturedStep:
-    """Make one for each epoch: growth and the end of a task replace the tensors that a graph points to.
+    """A training step that is recorded once and then replayed.
 
-    On the CPU there is no graph, and the step is called again on the same fixed buffers.
+    Make one for each epoch: growth and the end of a task replace the tensors that a graph points to. On the
+    CPU there is no graph, and the step is called again on the same fixed buffers.
     """
 
     def __init__(self, step: TrainingStep, after_replay: Callable[[], None], device: torch.device) -> None:
@@ -46,7 +47,7 @@ class CapturedStep:
             self.after_replay()
 
     def _step_aside(self) -> None:
-        """torch asks that the steps before a capture run on a side stream."""
+        """Take a step on the side stream, as torch asks of the steps before a capture."""
         main, side = torch.cuda.current_stream(), _side_stream(self.device)
         side.wait_stream(main)
         with torch.cuda.stream(side):

@@ -21,7 +21,7 @@ _PRESETS = {"pretrained": {"pixels": "model", "optimizer": "adam", "lr": 1e-3, "
 
 
 def methods() -> dict[str, type[Method]]:
-    """Those of recipes/methods, and any other subclass of Method that has a name."""
+    """Every method by its name: those of recipes/methods, and any other named subclass of Method."""
     package = import_module("growkit.recipes.methods")
     for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
         import_module(module.name)

@@ -77,7 +77,7 @@ def device_named(name: str) -> torch.device:
 
 @contextmanager
 def machine_for(config: Config) -> Iterator[Machine]:
-    """torch's global settings, and its random state, are as before afterwards."""
+    """Set up the device and the processes, and put torch's settings and random state back afterwards."""
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     device, world = device_named(config.device), int(os.environ.get("WORLD_SIZE", 1))

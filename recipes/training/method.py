@@ -43,7 +43,7 @@ def logits(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 
 class Method(Learner):
-    """A subclass with a `name` of its own is a value of --method, and its `Settings` are flags."""
+    """A way to learn tasks in turn. Its `name` is a value of --method, and its `Settings` are flags."""
 
     name: ClassVar[str]
     Settings: ClassVar[type[Config]] = Config
@@ -86,7 +86,7 @@ class Method(Learner):
         return self.setup.scenario.tasks[task].train()
 
     def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
-        """`steps` counts the whole task or, in a warm-up, where `epoch` is None, the whole warm-up."""
+        """Prepare for an epoch. `steps` counts the whole task or, if `epoch` is None, the warm-up."""
 
     def inputs(self, images: torch.Tensor) -> torch.Tensor:
         return self.setup.pixels(augmented(images, self.config.augment))
@@ -99,7 +99,7 @@ class Method(Learner):
         yield loss
 
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        """`network` is the model, or its distributed wrapper, and must be called once."""
+        """Compute a batch's loss. `network` is the model or its distributed wrapper, and is called once."""
         return self.task_loss(logits(network, x), y)
 
     def task_loss(self, output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -109,7 +109,7 @@ class Method(Learner):
         return nn.functional.cross_entropy(output, y)
 
     def end_task(self, sample: Callable[[], Batches]) -> None:
-        """`sample` gives some of the task's training data."""
+        """Keep what the method needs of the task that ends. `sample` gives some of its training data."""
 
     def grow(self, example: torch.Tensor, **options: Any) -> Report:
         expand(self.model, example, inplace=True, optimizer=self.optimizer, **options)

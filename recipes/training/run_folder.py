@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -120,9 +119,6 @@ class RunFolder:
             "start": scenario.start.model_dump(),
         }
         self._write(self.settings, {"config": _with_paths(config, self._relative), **about})
-        # What a killed write left behind.
-        for leftover in self.path.glob(".growkit-*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
 
     def finish(self, config: Config, scenario: Scenario, measured: dict[str, Any]) -> dict[str, Any]:
         """Write the result, which marks the run as finished. It says of no file where it lies."""

@@ -28,7 +28,7 @@ def run(
 
 
 def configure(settings: dict[str, Any], out: Path, resume: bool) -> Config:
-    """A run that goes on keeps the defaults that it began with, whatever they are today."""
+    """Complete the settings. A resumed run keeps the defaults that it began with, whatever today's are."""
     folder = RunFolder(out)
     if resume and (folder.settings.exists() or not settings.get("scenario")):
         return changed(folder.stored()[0].stored(), settings)

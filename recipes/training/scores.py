@@ -89,7 +89,7 @@ class Scorer:
         return {mode: [accuracy(*pair) for pair in pairs] for mode, pairs in found.items()}
 
     def probe(self, task: int, finished: int) -> list[float]:
-        """The accuracy on each task so far. Until a task ends, it is the model in training that knows it."""
+        """Estimate the accuracy on each task so far; on an unfinished one, that of the model in training."""
         count = max(100, self.config.probe_size // (task + 1))
 
         def score(model: nn.Module, indices: range) -> list[float]:

@@ -13,7 +13,7 @@ class Stage(NamedTuple):
 
 
 def stages(config: Config, tasks: int, epochs: int, grows_first: bool) -> list[Stage]:
-    """With a warm-up, growth is part of the task that ends; without one, it follows that task's scores."""
+    """List a run's stages. Growth with a warm-up is part of the task that ends; without, it follows it."""
     grows = 0 if config.growth in ("none", "auto") else config.grow_after or max(1, min(2, tasks - 1))
     if grows > tasks or (grows == tasks and not config.warmup_epochs):
         raise ConfigError(f"nothing would be trained after growth after task {grows} of {tasks}")

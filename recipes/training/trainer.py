@@ -241,7 +241,7 @@ class Trainer:
             self._note_first_layer("after")
 
     def _note_first_layer(self, moment: str) -> None:
-        """The last old and the last new weights of the first layer, as in the paper's Figure 6."""
+        """Record the last old and the last new weights of the first layer, for the paper's Figure 6."""
         if self.config.growth == "widen":
             name, weight = next((n, p.detach()) for n, p in self.model.named_parameters() if p.ndim > 1)
             is_new = new_entries(self.model)[name]
