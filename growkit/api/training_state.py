@@ -1,6 +1,7 @@
 """Grow what a training checkpoint has beside the model: optimizers, averaged weights and settings."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,14 @@ import torch
 from torch import nn
 
 from growkit.api.carry import carry
-from growkit.errors import Attempt, CheckpointError, refusing
+from growkit.api.freezing import new_entries
+from growkit.apply.optimizer import keep_only
+from growkit.errors import Attempt, CheckpointError, RequestError, refusing
 from growkit.integrations import training_checkpoints as libraries
 from growkit.integrations.configs import library_config
 from growkit.integrations.transformers import has_config
 from growkit.pipeline.growth import Growth
-from growkit.plan.change import Change, origin_by
+from growkit.plan.change import Change, origin_by, renamed_by
 from growkit.sources import distributed, saving, stored_settings
 from growkit.sources.differences import same_weights
 from growkit.sources.optimizer_matching import match
@@ -54,7 +57,7 @@ class TrainingState:
         weights = SetFinder(self.model).weights
         self._fills = [(found, found.fill(weights)) for found in self.sets if found not in self.own]
         self._arguments = stored_settings.constructor_settings(self.parts, self.model)
-        others = self._other_models()
+        others, new = self._other_models(), _with_new_entries(self.model)
         self._stored = []
         groups = [
             Part({"state": {}, "param_groups": each}) for each in libraries.finetuning_groups(self.content)
@@ -62,7 +65,7 @@ class TrainingState:
         for part in (part for part in (*self.parts, *groups) if is_optimizer_state(part.value)):
             with refusing(CheckpointError, f"the optimizer's state in {self.file} is damaged"):
                 named = libraries.with_known_names(self.content, part.value)
-                candidates = match(named, part.place, self.model, list(others.values()))
+                candidates = match(named, part.place, self.model, list(others.values()), new)
                 self.optimizers += [StoredOptimizer(part.value, self.model, candidates)] if candidates else []
             if candidates:
                 self._stored.append(part.value)
@@ -77,6 +80,10 @@ class TrainingState:
             for change in changes:
                 optimizer.check(change)
         self._check_leftovers(changes, weights, set(others))
+        trained = {name for optimizer in self.optimizers for name in optimizer.names()}
+        is_frozen = new and set(new) <= trained < {name for name, _ in self.model.named_parameters()}
+        # In a run under `freeze_old`, what trained besides the new parameters.
+        self._also = trained - set(new) if is_frozen else None
         count = len(self.optimizers) - len(groups)
         self.notes.insert(
             0, f"{count} optimizer(s) and {len(self._fills)} other set(s) of the weights grew too"
@@ -124,6 +131,8 @@ class TrainingState:
         grown = [(found, carry(self.model, found.tensors, fill)) for found, fill in self._fills]
         for found, tensors in (*grown, *((found, weights) for found in self.own)):
             found.put_back(tensors, self.model, changes)
+        if self._also is not None:
+            self._freeze_again({renamed_by(changes, name) for name in self._also})
         for stored, optimizer in zip(self._stored, self.optimizers, strict=True):
             state = optimizer.state_dict(self.model, changes)
             stored["state"], stored["param_groups"][:] = state["state"], state["param_groups"]
@@ -136,6 +145,16 @@ class TrainingState:
         libraries.forget_best_models(self.content)
         self._check_rebuilt(growth)
         return self.notes
+
+    def _freeze_again(self, also: set[str]) -> None:
+        """Leave the optimizers with what `freeze_old` trains now, as the resumed run expects."""
+        parameters, names = dict(self.model.named_parameters()), {*_with_new_entries(self.model), *also}
+        self.model.requires_grad_(False)
+        keep_only(
+            self.optimizers, parameters, {n: p for n, p in parameters.items() if n in names}, self.model
+        )
+        self.model.requires_grad_()
+        self.notes.append("the run trained only new entries; call freeze_old again before it resumes")
 
     def _check_rebuilt(self, growth: Growth) -> None:
         """Refuse a checkpoint that Lightning would open without an error, as another function."""
@@ -199,6 +218,13 @@ def _compute_the_same(model: nn.Module, other: nn.Module, growth: Growth) -> boo
         return Reference(model, examples).difference(other, []) <= TOLERANCES[torch.float32]
 
 
+def _with_new_entries(model: nn.Module) -> list[str]:
+    """The parameters that the model's last growth added to, if it has a record of one."""
+    with suppress(RequestError):
+        return [name for name, is_new in new_entries(model).items() if is_new.any()]
+    return []
+
+
 def _is_own(found: WeightSet, weights: dict[str, Any]) -> bool:
     """Whether this is the model's state_dict itself."""
     tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
@@ -206,10 +232,15 @@ def _is_own(found: WeightSet, weights: dict[str, Any]) -> bool:
 
 
 def _changed(changes: Sequence[Change], names: list[str]) -> set[str]:
-    """Those of the names, from before the changes, whose tensors are resized, moved or copied."""
+    """Those of the names, from before the changes, whose tensors are resized, moved, copied or replaced."""
     paths = set()
     for number, change in enumerate(changes):
-        touched = (*map(change.origin, change.tensors), *change.moved, *filter(None, change.added.values()))
+        touched = (
+            *map(change.origin, change.tensors),
+            *change.moved,
+            *(name for each in change.derived.values() for name in each.sources),
+            *filter(None, change.added.values()),
+        )
         paths |= {f"{origin_by(changes[:number], path)}." for path in touched}
     starts = tuple(paths)
     return {name for name in names if f"{name}.".startswith(starts)}

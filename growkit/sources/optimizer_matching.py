@@ -27,13 +27,14 @@ def match(
     place: str,
     model: nn.Module,
     others: Sequence[Shapes],
-    frozen: Collection[str] = (),
+    new: Collection[str] = (),
 ) -> Candidates | None:
     """The candidates for each state, or None if the optimizer is another model's.
 
     If neither is clear, refuse.
 
-    `others` are the other models in the file. `frozen` are parameters that the run may have frozen.
+    `others` are the other models in the file. `new` are the parameters that
+    the model's last growth added to, which may be all that the run trained.
     """
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     groups = stored["param_groups"]
@@ -45,7 +46,7 @@ def match(
         return found
     tensors = [t for own in states for state in own for t in state.values() if torch.is_tensor(t) and t.ndim]
     telling = {t.shape for t in tensors if t.ndim > 1} or {t.shape for t in tensors}
-    if found := _by_shapes(groups, states, model, frozen):
+    if found := _by_shapes(groups, states, model, new):
         return found
     if telling.isdisjoint(shapes.values()):
         return None
@@ -112,7 +113,7 @@ def _by_names(names: list[list[str]], states: list[list[Any]], shapes: Shapes) -
 
 
 def _by_shapes(
-    groups: list[Any], states: list[list[Any]], model: nn.Module, frozen: Collection[str]
+    groups: list[Any], states: list[list[Any]], model: nn.Module, new: Collection[str]
 ) -> Candidates | None:
     shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
@@ -122,12 +123,10 @@ def _by_shapes(
         index for index, state in enumerate(flat) if not any(_fits(state, shape) for shape in distinct)
     }
     if not strangers and len(flat) <= len(shapes):
-        orders = [
-            trained,
-            list(shapes),
-            sorted(shapes),
-            *[[name for name in shapes if name not in frozen]] * bool(frozen),
-        ]
+        orders = [trained, list(shapes), sorted(shapes)]
+        if sizes := {shapes[name] for name in new}:
+            # `freeze_old` trains the new parameters, and maybe some of other kinds, such as a head.
+            orders += [list(new), [name for name in shapes if name in new or shapes[name] not in sizes]]
         in_any_order = [
             [[name for name in shapes if _fits(state, shapes[name])] for state in own] for own in states
         ]

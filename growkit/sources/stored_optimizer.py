@@ -51,6 +51,10 @@ class StoredOptimizer:
             own != sorted(own, key=ranks.__getitem__) for own in self._members
         )
 
+    def names(self) -> set[str]:
+        """The model's parameters that it had when it was stored."""
+        return {name for own in self._members for name in own}
+
     def step(self) -> None:
         raise NotImplementedError("a stored optimizer is only carried")
 
@@ -66,7 +70,7 @@ class StoredOptimizer:
                 else ()
                 for name in names
             }
-            if change.layers or change.moved or len(places) > 1:
+            if change.layers or change.moved or change.derived or len(places) > 1:
                 raise CheckpointError(
                     f"can't tell which of {some(names, 3)} a part of the optimizer's state is for; make the "
                     f"optimizer from named_parameters(), or {_ADVICE}"

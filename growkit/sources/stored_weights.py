@@ -89,7 +89,8 @@ class WeightSet:
         layers = {name.rpartition(".")[0] for name in self.keys}
 
         def belongs(name: str) -> bool:
-            name = origin_by(changes, name)
+            pieces = (n for change in changes if name in change.derived for n in change.derived[name].sources)
+            name = origin_by(changes, next(pieces, name))
             # A layer that lateral or in-depth growth adds is a child of an old one.
             return self.is_complete or name in self.keys or _is_inside(name, layers, changes)
 

@@ -5,6 +5,7 @@ import copy
 import datetime
 import json
 import resource
+import shutil
 from pathlib import Path
 
 import lightning
@@ -14,6 +15,7 @@ import torch
 import transformers
 from click.testing import CliRunner
 from growkit.cli.main import growkit as command
+from schedule_support import IDS, llama
 from sweep_transformers import tiny
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
@@ -435,3 +437,32 @@ def test_a_checkpoint_that_lightning_would_open_as_another_function_is_refused(t
 
 def without_slope():
     return Tuned()
+
+
+def fit_llama(model, folder, steps, **options):
+    rows = [{"input_ids": list(range(3, 9)), "labels": list(range(3, 9))}] * 8
+    settings = transformers.TrainingArguments(
+        folder, max_steps=steps, save_steps=1, weight_decay=0.1, use_cpu=True
+    )
+    (trainer := transformers.Trainer(model, settings, train_dataset=rows)).train(**options)
+    return trainer.optimizer.state
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [["--blocks", 1], ["-n", 8]])
+def test_a_frozen_run_grows_again_and_resumes_frozen(options, tmp_path):
+    def frozen(folder):
+        growkit.freeze_old(model := transformers.AutoModelForCausalLM.from_pretrained(folder))
+        model.lm_head.requires_grad_()
+        return model
+
+    growkit.save(growkit.deepen(llama(), IDS, where="model.layers.1"), tmp_path / "deep")
+    fit_llama(frozen(tmp_path / "deep"), tmp_path, 1)
+    shutil.copy(tmp_path / "deep" / "growkit.json", tmp_path / "checkpoint-1")
+    new = tmp_path / "new"
+    assert "call freeze_old again" in expand(tmp_path / "checkpoint-1", *options, "-o", new)
+    state = fit_llama(model := frozen(new), tmp_path, 2, resume_from_checkpoint=new)
+    assert state[model.lm_head.weight]["step"] == 2
+    assert {p: s["exp_avg"].shape for p, s in state.items()} == {
+        p: p.shape for p in model.parameters() if p.requires_grad
+    }
