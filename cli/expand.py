@@ -39,6 +39,9 @@ class _WithSteps(Command):
 )
 @source_options
 @click.option(
+    "--drop-unused", is_flag=True, help="Leave out the weights that the model's class has no place for."
+)
+@click.option(
     "-o",
     "--output",
     type=click.Path(path_type=Path),
@@ -60,7 +63,10 @@ def expand(context: click.Context, source: str, output: Path | None, dry_run: bo
     from growkit.api.checkpoint import expand_source
     from growkit.steps._flags import kinds_in_order, steps_from
 
-    job = {key: options.pop(key) for key in ("model", "shapes", "dtype", "force")}
+    job = {
+        key: options.pop(key)
+        for key in ("model", "shapes", "dtype", "force", "trust_remote_code", "drop_unused")
+    }
     given = {
         k: v for k, v in options.items() if context.get_parameter_source(k) is not ParameterSource.DEFAULT
     }

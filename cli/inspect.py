@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import click
 from growkit.cli.help import Command
@@ -20,7 +21,7 @@ from growkit.cli.shared import show, source_options
     help="Draw the channel graph into this .png, .svg or .pdf file.",
 )
 def inspect(
-    source: str, model: str | None, shapes: list[list[int]], as_json: bool, picture: Path | None
+    source: str, as_json: bool, picture: Path | None, shapes: list[list[int]], **options: Any
 ) -> None:
     """List the groups of channels in SOURCE: their widths, their granularity, and what is held and why."""
     if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -33,7 +34,7 @@ def inspect(
     from growkit.sources.opening import open_source
 
     with showing_growth():
-        opened = open_source(source, model, shapes)
+        opened = open_source(source, input_shapes=shapes, may_guess=True, **options)
         graph = analyze(opened.model, opened.example)
     history = history_of(opened.model) or History()
     name = str(history.architecture or type(opened.model).__name__)

@@ -33,7 +33,12 @@ def source_options(command: Callable[..., None]) -> Callable[..., None]:
         multiple=True,
         help="The shape of an example input, with the batch: 1,3,32,32. Repeat it for each input.",
     )
-    return model(shape(command))
+    trust = click.option(
+        "--trust-remote-code/--no-trust-remote-code",
+        default=None,
+        help="For a folder with code of its own: run that code, or take transformers' class of that name.",
+    )
+    return model(shape(trust(command)))
 
 
 def show(*items: Any) -> None:

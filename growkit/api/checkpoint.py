@@ -13,24 +13,30 @@ from torch import nn
 import growkit.api.storage  # noqa: F401  (registers the readers)
 from growkit.api.training_state import TrainingState
 from growkit.errors import CheckpointError, some
-from growkit.integrations import diffusers
+from growkit.integrations import diffusers, sentence_transformers
 from growkit.integrations.labels import class_names
 from growkit.integrations.training_checkpoints import trainer_optimizer
-from growkit.integrations.transformers import StockLoaderWarning, has_config
+from growkit.integrations.transformers import (
+    StockLoaderWarning,
+    fits_config,
+    has_config,
+    output_width,
+    vocabulary_size,
+)
+from growkit.integrations.transformers_folders import keep_stated_dtype, runs_own_code
 from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.growth import Growth, commit, prepare
 from growkit.progress import announce
 from growkit.reporting.report import Report
-from growkit.sources import distributed, saving, sharded
+from growkit.sources import distributed, naming, saving, sharded
 from growkit.sources.companions import copy_companions
-from growkit.sources.label_files import extend_label_files
-from growkit.sources.naming import is_factory
+from growkit.sources.locating import files_of, settings_beside
 from growkit.sources.opening import Source, open_source
 from growkit.sources.stock import has_stock_folder, stock_loader
-from growkit.sources.weights import shards_of
+from growkit.sources.unused import after_growth
 from growkit.steps import Step
-from growkit.store.files import atomic, claimed, is_pickle, is_safetensors
+from growkit.store.files import as_private_as, atomic, claimed, is_pickle, is_safetensors
 from growkit.store.readers import kind_in
 from growkit.trace.example import Examples
 from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
@@ -56,19 +62,26 @@ def expand_source(
     dtype: str | None = None,
     force: bool = False,
     dry_run: bool = False,
+    trust_remote_code: bool | None = None,
+    drop_unused: bool = False,
 ) -> Result:
     """Open the model that `name` stands for, grow it, and write it to `output` or beside the source."""
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
     # A Trainer's state is as large as the model, and has to be in memory.
     trainer_file = None if output and is_safetensors(output) else trainer_optimizer(Path(name))
-    source = open_source(name, model, shapes, lazy=trainer_file is None)
+    source = open_source(
+        name, model, shapes, lazy=trainer_file is None, may_guess=True, trust_remote_code=trust_remote_code
+    )
     if kind := kind_in(source.stored_notes):
         raise CheckpointError(f"{name} is a {kind} model, and would lose that; grow it while it trains")
     if source.extras:
         source.notes.append("the masks and training state beside the model are not carried over")
+    if drop_unused and source.unused:
+        source.notes.append(f"left out, as asked: {some(list(source.unused))}")
+        source.unused = {}
     core = core_of(source.model)
-    steps = [step.for_source(source.path.parent if source.has_folder else None) for step in steps]
+    steps = [step.for_source(source.folder) for step in steps]
     is_distributed = distributed.is_index(source.path)
     output = output or _beside(name, is_folder=is_distributed or has_config(core) or diffusers.is_model(core))
     training = _training_state(source, output, trainer_file)
@@ -77,8 +90,9 @@ def expand_source(
             _check_output(output, source.path, force)
         if dtype:
             source.notes += _convert(core, getattr(torch, dtype))
-        width, names = _output_width(core), class_names(core)
+        width, count = output_width(core), len(class_names(core))
         growth = _grow(source, steps, training)
+        _check_result(source, steps, output)
         growth.report.notes[:0] = source.notes
         if dry_run and is_lazy(core):
             growth.confirm(core)
@@ -86,28 +100,61 @@ def expand_source(
         def complete(folder: Path) -> None:
             if training:
                 training.write_for_trainer(folder)
-            if source.has_folder:
-                shards = shards_of(source.path) if source.path.suffix.lower() == ".json" else []
-                widths = width, _output_width(core)
-                growth.report.notes += copy_companions([source.path, *shards], folder, widths)
-                growth.report.notes += _name_classes(folder, len(names), class_names(core) if names else [])
+            if source.folder:
+                used = [source.path, *files_of(source.path), *source.folder.glob("adapter_*")]
+                growth.report.notes += copy_companions(
+                    source.folder, folder, used, count, class_names(core)[count:]
+                )
+                sentence_transformers.widen_layers(folder, width, output_width(core))
+                if not dtype:
+                    keep_stated_dtype(settings_beside(source.path), folder)
             growth.report.notes += [note for step in growth.steps for note in step.write_files(folder)]
 
         is_native = False
-        if training and training.file == source.path and not dry_run:
-            with _files_beside(output, growth):
-                training.write(output, force)
-        elif not dry_run:
-            with _files_beside(output, growth) if is_safetensors(output) else nullcontext():
-                is_native = _write(core, growth, source.path, output, complete, force)
-    if source.has_folder and is_safetensors(output) and has_config(core):
+        with (
+            nullcontext()
+            if dry_run
+            else as_private_as(*files_of(source.path), *filter(None, [source.folder]))
+        ):
+            if training and training.file == source.path and not dry_run:
+                with _files_beside(output, growth):
+                    training.write(output, force)
+            elif not dry_run:
+                with _files_beside(output, growth) if is_safetensors(output) else nullcontext():
+                    is_native = _write(source, growth, output, complete, force)
+    if source.folder and is_safetensors(output):
         growth.report.notes.append("one file has no room for a tokenizer or the folder's other files")
-    own_class = ", model=<your model at its original size>" if model and is_factory(model) else ""
-    loader = stock_loader(core, output) if is_native else f"growkit.load({str(output)!r}{own_class})"
     stored = {
         id(tensor): tensor for tensor in core.state_dict(keep_vars=True).values() if torch.is_tensor(tensor)
     }
-    return Result(growth.report, output, loader, sum(t.numel() * t.itemsize for t in stored.values()))
+    size = sum(tensor.numel() * tensor.itemsize for tensor in (*stored.values(), *source.unused.values()))
+    return Result(
+        growth.report,
+        output,
+        stock_loader(core, output) if is_native else _loader(source, output, model),
+        size,
+    )
+
+
+def _loader(source: Source, output: Path, model: str | None) -> str:
+    argument = ", model=<your model at its original size>" if model and naming.is_factory(model) else ""
+    if (architecture := source.architecture) and naming.doubt_about(architecture):
+        argument = f", {naming.model_argument(architecture)}"
+    return f"growkit.load({str(output)!r}{argument})"
+
+
+def _check_result(source: Source, steps: Sequence[Step], output: Path) -> None:
+    """Refuse an output that would lose a folder's own code, or its sentence-transformers' layers."""
+    if not source.folder or not has_config(model := source.model):
+        return
+    has_code = runs_own_code(model)
+    layers = sentence_transformers.read_layers(source.folder)
+    what = "its own code" if has_code else "its layers of sentence-transformers"
+    if is_safetensors(output) and (has_code or any(layer.tensors for layer in layers)):
+        raise CheckpointError(f"one file has no room for {what}; name a folder with -o")
+    is_native = any(getattr(step, "native", False) for step in steps)
+    if (has_code or (layers and is_native)) and not fits_config(model):
+        raise CheckpointError(f"the config can't state this growth, so the model would not open with {what}")
 
 
 def _training_state(source: Source, output: Path, trainer_file: Path | None) -> TrainingState | None:
@@ -136,47 +183,43 @@ def _files_beside(output: Path, growth: Growth) -> Iterator[None]:
         yield
 
 
-def _name_classes(folder: Path, count: int, names: list[str]) -> list[str]:
-    left = extend_label_files(folder, count, names[count:]) if len(names) > count else []
-    return [f"these don't list the {count} old classes, and are as they were: {some(left)}"] * bool(left)
-
-
 def _grow(source: Source, steps: Sequence[Step], training: TrainingState | None) -> Growth:
     model = core_of(source.model)
     growth = prepare(model, steps, Examples.of(source.example), inplace=True)
     if training:
         training.prepare(growth.changes)
+    if source.unused:
+        source.unused = after_growth(source.unused, model, growth.changes)
+        source.notes.append(
+            f"carried along, though {type(model).__name__} does not use them: {some(list(source.unused))}"
+        )
+    vocabulary = vocabulary_size(model)
     with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
         commit(model, growth, (training and training.optimizers) or None)
+    if (added := vocabulary_size(model) - vocabulary) and not any(step.files for step in steps):
+        source.notes.append(f"the tokenizer has no tokens for the {added} new outputs; --tokens adds both")
     if training:
         source.notes += training.follow(growth)
     return growth
 
 
-def _output_width(model: nn.Module) -> int | None:
-    return getattr(getattr(model, "config", None), "hidden_size", None)
-
-
 def _write(
-    model: nn.Module,
-    growth: Growth,
-    source: Path,
-    output: Path,
-    complete: Callable[[Path], None],
-    force: bool,
+    source: Source, growth: Growth, output: Path, complete: Callable[[Path], None], force: bool
 ) -> bool:
-    """Say if the model's library loads the result."""
-    if is_lazy(model):
+    """Write the grown model, and say if its library loads the result."""
+    if is_lazy(model := core_of(source.model)):
         try:
-            sharded.write_lazily(model, source, output, growth.confirm, complete)
+            sharded.write_lazily(model, source.unused, source.path, output, growth.confirm, complete)
             return True
         except sharded.NeedsMemory as reason:
-            growth.report.notes.append(f"the shards were read into memory, since {reason}")
+            growth.report.notes.append(f"the weights were read into memory, since {reason}")
         check_memory(sum(parameter.numel() * parameter.itemsize for parameter in model.parameters()))
         load_lazy(model, named_tensors(model))
         growth.confirm(model)
     announce("Writing")
-    is_native = saving.write(model, output, complete, overwrite=force)
+    is_native = saving.write(
+        model, output, complete, unused=source.unused, labels=source.labels, overwrite=force
+    )
     if (has_config(model) or has_stock_folder(model)) and not is_native and output.is_dir():
         growth.report.notes.append("the config can't state this model, so the folder is in growkit's format")
     return is_native
@@ -192,7 +235,7 @@ def _beside(name: str, is_folder: bool) -> Path:
         base = (
             given.with_name(re.split(r"(?i)\.safetensors", given.name)[0])
             if given.exists()
-            else Path(given.name)
+            else Path(re.split(r"@|\.safetensors", given.name)[0])
         )
         base = base.with_suffix("") if given.exists() and base == given else base
     return base.with_name(f"{base.name}-grown{'' if is_folder else '.safetensors'}")
@@ -203,7 +246,7 @@ def _check_output(output: Path, source: Path, force: bool) -> None:
         exists = output.exists()
     except OSError as error:
         raise CheckpointError(f"can't write {output}: {error.strerror}") from error
-    if exists and source.exists() and output.samefile(source):
+    if exists and any(map(output.samefile, _inputs(source))):
         raise CheckpointError(
             f"{output} is the input, which growkit never writes over; choose another name with -o"
         )
@@ -211,6 +254,13 @@ def _check_output(output: Path, source: Path, force: bool) -> None:
         saving.check_target(output)
     if output.is_file() and not force:
         raise CheckpointError(f"{output} exists; pass --force to replace it, or choose another name with -o")
+
+
+def _inputs(source: Path) -> list[Path]:
+    """The source, and the files beside a model's config that are read with it."""
+    is_in_folder = source.is_file() and (source.parent / "config.json").is_file()
+    others = [*files_of(source), *source.parent.glob("adapter_*")] if is_in_folder else []
+    return [path for path in (source, *others) if path.exists()]
 
 
 def _convert(model: nn.Module, dtype: torch.dtype) -> list[str]:

@@ -6,9 +6,11 @@ from pathlib import Path
 from torch import nn
 
 import growkit.sparse.routed_model  # noqa: F401  (registers its reader)
-from growkit.integrations.transformers import warn_of_stock_saving
+from growkit.errors import some
+from growkit.integrations.transformers import has_config, warn_of_stock_saving
 from growkit.pipeline.history import history_of
-from growkit.sources.opening import open_source
+from growkit.sources.opening import Source, open_source
+from growkit.sources.pretrained import unify_dtypes
 from growkit.sources.saving import write
 from growkit.store.files import PathLike, claimed
 from growkit.store.readers import READERS, kind_in
@@ -24,22 +26,33 @@ def save(model: nn.Module, path: PathLike) -> None:
         write(model, Path(path))
 
 
-def load(path: PathLike, model: nn.Module | str | None = None) -> nn.Module:
+def load(
+    path: PathLike, model: nn.Module | str | None = None, *, trust_remote_code: bool | None = None
+) -> nn.Module:
     """Return the model in a file, a folder or on the hub: in eval mode, with the stored dtypes.
 
     Args:
         path: What `save` or `growkit expand` wrote, or any checkpoint that `growkit expand` takes.
         model: Needed for your own class: an instance built at its original size, which is left as it is.
-            A name, as for `--model`, works too.
+            A name, as for `--model`, works too. Also needed for weights that fit several networks.
+        trust_remote_code: For a transformers folder with code of its own: True runs that code, and False
+            takes transformers' class of the same name. By default such a folder is refused.
 
     Raises:
         GrowkitError: The file can't be read, or does not fit the model in every key and shape.
     """
-    source = open_source(path, model)
-    for text in source.warnings:
-        warnings.warn(text, stacklevel=2)
-    if kind := kind_in(source.stored_notes):
-        return READERS[kind](source.model, source.extras, source.stored_notes)
-    if (history := history_of(source.model)) and history.plans:
+    source = open_source(path, model, trust_remote_code=trust_remote_code)
+    if source.unused:
+        name = type(source.model).__name__
+        warnings.warn(f"{name} has no place for these weights: {some(list(source.unused))}", stacklevel=2)
+    if has_config(source.model):
+        unify_dtypes(source.model)
+    if (history := history_of(source.model)) and history.plans and not kind_in(source.stored_notes):
         warn_of_stock_saving(source.model)
-    return source.model
+    return stored_model(source)
+
+
+def stored_model(source: Source) -> nn.Module:
+    """Return what a file holds: its network, or the classifier or routed model around that."""
+    kind = kind_in(source.stored_notes)
+    return READERS[kind](source.model, source.extras, source.stored_notes) if kind else source.model

@@ -2,7 +2,8 @@
 
 import inspect
 import json
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,6 +12,8 @@ from torch import nn
 
 from growkit.errors import CheckpointError, first_line
 from growkit.integrations.libraries import optional
+
+_LOCAL_ORIGIN = ("file", "state_dict", "source")
 
 
 def build(name: str, options: dict[str, Any]) -> nn.Module:
@@ -59,9 +62,23 @@ def constructor_arguments(kind: type, name: str, options: dict[str, Any]) -> dic
     return calls[0]
 
 
+@contextmanager
+def without_origin(model: nn.Module) -> Iterator[None]:
+    """Inside, the model's settings don't say from which file its weights came."""
+    places = [(vars(m), key) for m in model.modules() for key in ("pretrained_cfg", "default_cfg")]
+    kept = [(state, key, state[key]) for state, key in places if isinstance(state.get(key), dict)]
+    try:
+        for state, key, settings in kept:
+            state[key] = {name: value for name, value in settings.items() if name not in _LOCAL_ORIGIN}
+        yield
+    finally:
+        for state, key, settings in kept:
+            state[key] = settings
+
+
 def write_config(model: Any, folder: Path, arguments: dict[str, Any]) -> None:
     settings = {key: value for key, value in model.pretrained_cfg.items() if value is not None}
-    for source in ("url", "file", "hf_hub_id", "hf_hub_filename", "state_dict", "source", "label_offset"):
+    for source in (*_LOCAL_ORIGIN, "url", "hf_hub_id", "hf_hub_filename", "label_offset"):
         settings.pop(source, None)
     config = {
         "architecture": settings.pop("architecture"),
@@ -82,7 +99,7 @@ def adopt_config(model: Any, settings: dict[str, Any]) -> None:
         stated["label_names"] = stated.pop("labels")
     own = model.pretrained_cfg
     known = {*own, "label_names", "label_descriptions", "test_input_size", "test_crop_pct", "license"}
-    known -= {"architecture", "tag", "url", "file", "hf_hub_id", "hf_hub_filename", "state_dict", "source"}
+    known -= {"architecture", "tag", "url", "hf_hub_id", "hf_hub_filename", *_LOCAL_ORIGIN}
     kept = {
         k: tuple(v) if isinstance(v, list) and k != "label_names" else v
         for k, v in stated.items()

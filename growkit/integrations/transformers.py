@@ -33,6 +33,16 @@ def has_config(model: nn.Module) -> bool:
     return is_from(model, "transformers") and hasattr(model, "save_pretrained")
 
 
+def output_width(model: nn.Module) -> int:
+    """Return the width of a transformers model's last hidden state, or 0 for any other model."""
+    return getattr(model.config, "hidden_size", 0) if has_config(model) else 0
+
+
+def vocabulary_size(model: Any) -> int:
+    """Return the number of tokens of a transformers model, or 0 for any other model."""
+    return (getattr(model.config.get_text_config(), "vocab_size", 0) or 0) if has_config(model) else 0
+
+
 def has_labels(owner: Any) -> bool:
     """A transformers config keeps its number of classes as the length of a dictionary of their names."""
     return not isinstance(owner, nn.Module) and isinstance(vars(owner).get("id2label"), dict)
@@ -151,8 +161,8 @@ def transformers_class(name: str) -> Any:
     found = getattr(transformers, name, None) if name.isidentifier() else None
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise CheckpointError(
-            f"transformers has no model class {name[:100]!r}, and growkit runs no code from a model's "
-            "folder; load it yourself and use growkit.expand, or pass --model module:factory"
+            f"transformers has no model class {name[:100]!r}, and the folder has no code for it that "
+            "growkit may run; load it yourself and use growkit.expand, or pass --model module:factory"
         )
     return found
 

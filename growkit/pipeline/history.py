@@ -25,12 +25,15 @@ class Architecture:
     library: str
     name: str
     options: dict[str, Any] = field(default_factory=dict)
-    # The name was guessed from the weights, and these others fit them too.
+    # It was worked out from the weights' keys and shapes.
     inferred: bool = False
+    # Other networks that fit the weights too, while not all of them compute the same.
     alternatives: list[str] = field(default_factory=list)
+    # Heads that may have layers without weights, of which the keys show nothing.
+    unknown: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        texts = (self.library, self.name, *self.alternatives)
+        texts = (self.library, self.name, *self.alternatives, *self.unknown)
         if not all(isinstance(text, str) for text in texts) or not isinstance(self.options, dict):
             raise TypeError("an architecture is made of names and a dictionary of options")
 
@@ -90,7 +93,9 @@ class History:
 
 
 def _from_version_2(data: dict[str, Any], plans: tuple[Plan, ...]) -> dict[str, Any]:
-    """Migrate the `inputs` of versions 1 and 2, which are the shapes of one example before any growth."""
+    """Migrate a history of version 1 or 2. Its `inputs` are the shapes of one example before any growth."""
+    # Those releases opened a file as the first network that fits, and users have trained it as that one.
+    data = data | {"architecture": data["architecture"] and {**data["architecture"], "alternatives": []}}
     if data.get("examples") or not data["inputs"]:
         return data
     tensors = [describe_tensor(spec["shape"], spec["is_float"]) for spec in data["inputs"]]

@@ -1,119 +1,99 @@
-"""What a model folder holds besides its weights: keep all that is still true, and name the rest."""
+"""Copy what belongs to a model from its folder: the files that loaders read, and no other.
+
+The folder is often where the model was trained, so anything else in it may be private.
+"""
 
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
-from safetensors.torch import save_file
-from torch import nn
-
-from growkit.errors import CheckpointError, some
-from growkit.integrations.hub import STALE_FOLDERS, TOKENIZER_FILES, WEIGHT_FILES
-from growkit.pipeline.new_entries import SIDECAR
-from growkit.sources.weights import read_json, read_weights
-
-# These describe other weights or their training; code is not passed on.
-_STALE = ("adapter_*", "quant*_config.json", "trainer_state.json", "*_results.json", "*.tfevents.*", "*.py")
-_LARGEST = 200_000_000
+from growkit.errors import some
+from growkit.integrations import hub, sentence_transformers
+from growkit.integrations.transformers_folders import code_files, without_local_paths
+from growkit.sources.label_files import with_labels
+from growkit.store.files import as_private_as
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
 
 
-def copy_companions(weights: list[Path], target: Path, widths: tuple[Any, Any] = (None, None)) -> list[str]:
-    """Copy what lies beside the `weights` files, and return notes. `widths`: the output's, then and now."""
-    source, left = weights[0].parent, []
-    modules = _sentence_modules(source)
-    for path, is_kept in _sorted_out(source, source, modules):
-        name = path.relative_to(source)
-        if path in weights or (target / name).exists() or str(name).lower() in ("config.json", SIDECAR):
-            continue
-        if is_kept:
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target / name)
-        else:
-            left.append(f"{name}/" if path.is_dir() else str(name))
-    if None not in widths and widths[0] != widths[1]:
-        _widen_modules([target / module.relative_to(source) for module in modules], *widths)
-    notes = [f"left out, as not true of the grown model or no part of it: {some(left, 20)}"] * bool(left)
-    return (
-        notes
-        + ["README.md is copied as it is, and describes the model before its growth"]
-        * (target / "README.md").is_file()
-    )
+def copy_companions(
+    source: Path, target: Path, used: Collection[Path], old_count: int, labels: list[str]
+) -> list[str]:
+    """Copy the model's files into the grown folder, and return notes for the report.
+
+    Args:
+        used: Files that have gone into the grown model, such as its old weights.
+        old_count: The number of classes before the growth. A list of as many names is a label file.
+        labels: The names of the new classes.
+    """
+    files = list(_model_files(source))
+    settings = [target / "config.json", *(file for file in files if file.match("*config.json"))]
+    code = code_files(source, [file for file in (*settings, source / "modules.json") if file.is_file()])
+    for file in (*files, *code, *_vocabularies(source, code)):
+        if _is_own(file, source):
+            _copy(file, target / file.relative_to(source))
+    for file in source.iterdir():
+        is_listing = _matches(file.name, hub.LABEL_FILES) and _is_own(file, source)
+        if is_listing and (text := with_labels(file, old_count, labels)) is not None:
+            _copy(file, target / file.name, text)
+    left = [
+        f"{path.name}/" if path.is_dir() else path.name
+        for path in sorted(source.iterdir())
+        if not (path in used or path.name.startswith(".") or (target / path.name.lower()).exists())
+        if not (target / path.name).exists()
+    ]
+    notes = [f"left out, as no part of the grown model: {some(left, 20)}"] * bool(left)
+    if (target / "README.md").is_file():
+        notes.append("README.md is copied as it is, and describes the model before its growth")
+    return notes
 
 
-def _sorted_out(folder: Path, root: Path, modules: list[Path]) -> Iterator[tuple[Path, bool]]:
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") and (path.is_dir() or path.name != ".gitattributes"):
-            continue
-        if path.is_dir():
-            is_other_model = path not in modules and any(
-                _matches(f.name, WEIGHT_FILES) for f in path.iterdir()
-            )
-            if path.is_symlink() or _matches(path.name, STALE_FOLDERS) or is_other_model:
-                yield path, False
-            else:
-                yield from _sorted_out(path, root, modules)
-        elif folder in modules and path.name in ("model.safetensors", "pytorch_model.bin"):
-            yield path, _is_own(path, root)
-        else:
-            is_stale = _matches(path.name, (*WEIGHT_FILES, *_STALE))
-            yield path, not is_stale and _is_own(path, root) and path.stat().st_size <= _LARGEST
+def _model_files(source: Path) -> Iterator[Path]:
+    layers = sentence_transformers.layer_names(source)
+    for path in sorted(source.iterdir()):
+        if not path.is_dir():
+            yield from [path] * _matches(path.name, hub.MODEL_FILES)
+        elif not path.is_symlink():
+            names = [
+                name
+                for folder, own in hub.MODEL_FOLDERS.items()
+                if _matches(path.name, [folder])
+                for name in own
+            ]
+            names += hub.MODULE_FILES * (path.name in layers)
+            yield from (file for file in (path.rglob("*") if names else ()) if _matches(file.name, names))
+
+
+def _vocabularies(source: Path, code: Collection[Path]) -> list[Path]:
+    """A tokenizer with code of its own names its files there."""
+    text = "".join(file.read_text(errors="replace") for file in code if "tokeniz" in file.name)
+    return [file for file in source.iterdir() if f'"{file.name}"' in text.replace("'", '"')]
 
 
 def _is_own(file: Path, root: Path) -> bool:
     """A link may lead into the hub's cache, or to a tokenizer that is shared, and to nothing else outside."""
     real = Path(os.path.realpath(file))
     is_inside = real.is_relative_to(os.path.realpath(root)) or "blobs" in real.parts
-    return real.is_file() and (is_inside or (real.name == file.name and _matches(file.name, TOKENIZER_FILES)))
+    is_shared = real.name == file.name and _matches(file.name, hub.TOKENIZER_FILES)
+    return real.is_file() and (is_inside or is_shared)
 
 
-def _sentence_modules(source: Path) -> list[Path]:
-    """The folders of the layers that sentence-transformers runs after the model, in order."""
-    try:
-        entries = json.loads((source / "modules.json").read_bytes())
-        names = [entry["path"] for entry in entries if entry["path"]]
-        if outside := [name for name in names if Path(name).name != name or name == ".."]:
-            raise CheckpointError(
-                f"{source / 'modules.json'} names {outside[0]!r}, which is not in its folder"
-            )
-        return [source / name for name in names]
-    except FileNotFoundError:
-        return []
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise CheckpointError(f"{source / 'modules.json'} is not a list of modules with paths") from error
-
-
-def _widen_modules(folders: list[Path], old: int, new: int) -> None:
-    """Pooling passes the new channels on, up to the first dense layer, which gives them weights of zero."""
-    for folder in (folder for folder in folders if (folder / "config.json").is_file()):
-        settings = read_json(folder / "config.json")
-        files = [file for file in sorted(folder.iterdir()) if _matches(file.name, WEIGHT_FILES)]
-        if is_dense := "in_features" in settings and bool(files):
-            tensors = read_weights(files[0]).tensors
-            if "linear.weight" not in tensors or tensors["linear.weight"].shape[-1] % old:
-                raise CheckpointError(f"the layer in {folder.name} does not read the model's {old} outputs")
-            # Each kind of pooling adds a block of columns.
-            weight = nn.functional.pad(
-                tensors["linear.weight"].unflatten(1, (-1, old)), (0, new - old)
-            ).flatten(1)
-            tensors = {key: tensor.clone() for key, tensor in tensors.items()} | {"linear.weight": weight}
-            for file in files:
-                file.unlink()
-            save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-            settings["in_features"] = weight.shape[1]
-        elif files:
-            raise CheckpointError(
-                f"the layer in {folder.name} reads the model's outputs, and can't take more"
-            )
+def _copy(file: Path, copy: Path, text: str | None = None) -> None:
+    if copy.exists() or copy.with_name(copy.name.lower()).exists():
+        return
+    if text is None and file.match("*config.json"):
+        with suppress(ValueError, RecursionError):
+            stated = json.loads(file.read_bytes())
+            text = None if (kept := without_local_paths(stated)) == stated else json.dumps(kept, indent=2)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with as_private_as(file):
+        if text is None:
+            shutil.copyfile(file, copy)
         else:
-            settings |= {key: new for key, value in settings.items() if "dimension" in key and value == old}
-        (folder / "config.json").write_text(json.dumps(settings, indent=2))
-        if is_dense:
-            return
+            copy.write_bytes(text.encode())

@@ -10,16 +10,22 @@ from growkit.store.metadata import Tensors
 from growkit.torch_private import parameters_of
 
 
-def adapt(model: nn.Module, tensors: Tensors) -> tuple[Tensors, list[str]]:
-    """Change the model to what the keys show. Gives the tensors under its keys, and notes for the report."""
-    tensors, notes, own = dict(tensors), [], reparametrised(model.state_dict())
+def wrap_heads(model: nn.Module, tensors: Tensors) -> list[str]:
+    """Put each head that the keys show inside a Sequential into one, and return their paths.
+
+    Whatever else the Sequential had has left no key. Dropout stands in for a layer before the head.
+    """
+    wrapped = []
     for path, place in wrapped_heads(standard_keys(tensors)[0]).items():
         if isinstance(head := module_at(model, path), nn.Linear):
             model.set_submodule(path, nn.Sequential(*[nn.Dropout()] * place, head).train(head.training))
-            notes += [
-                f"{path}.0 has no weights, and was taken for Dropout(0.5); "
-                "if it is not, give --model module:factory"
-            ] * place
+            wrapped.append(path)
+    return wrapped
+
+
+def reparametrise(model: nn.Module, tensors: Tensors) -> Tensors:
+    """Give the model the pruning and the norms that the keys show, and return the tensors under its keys."""
+    tensors, own = dict(tensors), reparametrised(model.state_dict())
     for name, (kind, parts) in reparametrised(tensors).items():
         path, _, leaf = name.rpartition(".")
         if name in own and own[name][0].rpartition(".")[2] == kind.rpartition(".")[2]:
@@ -29,7 +35,7 @@ def adapt(model: nn.Module, tensors: Tensors) -> tuple[Tensors, list[str]]:
             layers.reparametrise(
                 layer, leaf, kind, _axis(tensors[parts[1]]) if "weight_norm" in kind else None
             )
-    return tensors, notes
+    return tensors
 
 
 def _axis(magnitudes: torch.Tensor) -> int | None:

@@ -1,31 +1,37 @@
-"""Lists of class names that lie in a model's folder."""
+"""Lists of class names that lie in a model's folder or in its checkpoint."""
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from growkit.limits import MAX_METADATA_BYTES
 
-_NAME = re.compile(r".*(label|class|synset|categor).*\.(txt|names|json)", re.IGNORECASE)
+_ENTRY = re.compile(
+    r"(?i)classes|labels|categories|(class|label)_?names|(class|label)(_to_|2)idx?|idx?(_to_|2)(class|label)"
+)
 
 
-def extend_label_files(folder: Path, count: int, labels: list[str]) -> list[str]:
-    """Add `labels` to each file that names `count` classes. Gives the files that are left as they were."""
-    left = []
-    for file in sorted(folder.rglob("*")):
-        if _NAME.fullmatch(file.name) and file.is_file():
-            text = None
-            with suppress(ValueError, RecursionError):
-                if file.stat().st_size <= MAX_METADATA_BYTES:
-                    extend = _json if file.suffix.lower() == ".json" else _lines
-                    text = extend(file.read_bytes().decode("utf-8-sig"), count, labels)
-            if text is None:
-                left.append(str(file.relative_to(folder)))
-            else:
-                file.write_bytes(text.encode())
-    return left
+def labels_in(entries: Mapping[Any, Any]) -> dict[str, str]:
+    """Pick the entries of a checkpoint that name classes, as text. A list with repeats labels samples."""
+    found = {}
+    for key, value in entries.items():
+        if _ENTRY.fullmatch(str(key)) and isinstance(value, str | list | tuple | dict):
+            with suppress(TypeError, ValueError):
+                if isinstance(value, str | dict) or len(set(value)) == len(value):
+                    found[key] = value if isinstance(value, str) else json.dumps(value)
+    return found
+
+
+def with_labels(file: Path, count: int, labels: list[str]) -> str | None:
+    """Return the text of a file that names `count` classes, with `labels` added. None for any other file."""
+    with suppress(ValueError, RecursionError):
+        if count and file.stat().st_size <= MAX_METADATA_BYTES:
+            extend = _json if file.suffix.lower() == ".json" else _lines
+            return extend(file.read_bytes().decode("utf-8-sig"), count, labels)
+    return None
 
 
 def _lines(text: str, count: int, labels: list[str]) -> str | None:

@@ -1,6 +1,7 @@
 """Standard layers and reparametrisations as JSON, and back. A file can pick only from these."""
 
 import inspect
+import re
 import warnings
 from collections import OrderedDict
 from typing import Any
@@ -13,12 +14,22 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from growkit.integrations.libraries import optional
 from growkit.torch_private import children_of, parameters_of, pre_hooks_of, pruned_name
+from growkit.trace.attributes import walk
 
 _FAMILIES = (
     "activation batchnorm conv dropout flatten instancenorm linear normalization padding pooling sparse"
 )
 _TORCH = {f"torch.nn.modules.{family}" for family in [*_FAMILIES.split(), "upsampling"]}
 _OTHERS = {"DropPath": "timm.layers.drop", "StochasticDepth": "torchvision.ops.stochastic_depth"}
+# These don't change what a layer computes in eval mode, or its weights show them.
+_FREE_OPTIONS = frozenset(
+    """
+    inplace momentum track_running_stats sparse scale_grad_by_freq padding_idx bias in_features out_features
+    in_channels out_channels num_features num_channels num_embeddings embedding_dim normalized_shape
+    """.split()  # noqa: SIM905
+)
+# Layers that do nothing in eval mode.
+_IDLE = "Identity|Dropout|DropPath|StochasticDepth"
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -70,6 +81,46 @@ def describe(layer: nn.Module) -> dict[str, Any] | None:
     if "bias" in names:
         options["bias"] = getattr(layer, "bias", None) is not None
     return {"class": kind.__name__, "options": options}
+
+
+def signatures(model: nn.Module) -> dict[str, str]:
+    """Describe, by path, what keys and shapes don't show: layers without weights, and options of layers."""
+    found = {
+        path: _signature(module) for path, module in walk(model) if path or isinstance(module, nn.Sequential)
+    }
+    return {path: text for path, text in found.items() if text}
+
+
+def _signature(layer: nn.Module) -> str | None:
+    name = parametrize.type_before_parametrizations(layer).__name__
+    if isinstance(layer, nn.Sequential):
+        count = sum(_signature(child) != "Identity" for child in layer)
+        return f"Sequential({count} layers)" if count else "Identity"
+    if re.search(_IDLE, name):
+        return "Identity"
+    if (description := describe(layer)) is None:
+        has_parts = children_of(layer) or layer.state_dict()
+        return None if has_parts or name.endswith("Loss") else name
+    defaults, options = inspect.signature(type(layer).__init__).parameters, []
+    for key, stored in description["options"].items():
+        value = decode_value(stored)
+        value = value[0] if isinstance(value, list | tuple) and len(set(value)) == 1 else value
+        if key not in _FREE_OPTIONS and value != defaults[key].default:
+            options.append(f"{key}={value!r}")
+    # Trainers swap one kind of batch norm for another.
+    return f"{'BatchNorm' if 'BatchNorm' in name else name}({', '.join(options)})"
+
+
+def other_signatures(model: nn.Module, stored: dict[str, Any]) -> list[str]:
+    """Name the places where the model is known to have another layer than the one that was saved."""
+    own, modules = signatures(model), dict(walk(model))
+    return [
+        f"{path or 'the model'} is {own[path]}, and the file's is {saved!s:.100}"
+        for path, saved in stored.items()
+        # Version 2 stored the names of classes alone.
+        if path in own and saved not in (own[path], type(modules[path]).__name__)
+        if not (own[path] == "Identity" and re.search(_IDLE, str(saved)))
+    ]
 
 
 def make(description: dict[str, Any]) -> nn.Module:

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -112,12 +113,35 @@ def inferred(tensors: Tensors, path: Path) -> Architecture:
             f"can't tell which model {path} is: its keys ({some(list(tensors), 2)}) and shapes match no "
             "torchvision or timm model exactly; name it with --model NAME or --model module:factory"
         )
+    # As torchvision and timm call their downloads: resnet18-f37072fd.pth, resnet18.a1_in1k.safetensors.
+    stem = re.sub(r"-[0-9a-f]{8,}$", "", path.name.lower().partition(".")[0])
+    found = [match for match in found if match.name == stem] or found
     labels = [f"{match.library}:{match.name}" for match in found]
     if len({match.plan for match in found}) > 1:
         raise CheckpointError(
             f"{path} fits several models that would grow differently; choose one with --model: "
             + ", ".join(labels)
         )
-    return Architecture(
-        found[0].library, found[0].name, found[0].options, inferred=True, alternatives=labels[1:]
+    if found[0].options.get("transform_input"):
+        # The pretrained weights were trained with it, and the constructor's default is without.
+        is_download = re.fullmatch(r"\w+-[0-9a-f]{8}\.pth", path.name)
+        labels = labels[:1] if is_download else [*labels, f"{labels[0]}(transform_input=False)"]
+    return Architecture(*found[0][:3], inferred=True, alternatives=labels[1:])
+
+
+def doubt_about(architecture: Architecture | None) -> str:
+    """Say what the weights leave open about their network. Empty if they leave nothing open."""
+    doubts = []
+    if architecture and architecture.alternatives:
+        names = some([str(architecture), *architecture.alternatives], 8)
+        doubts += [f"the weights fit {names}, which do not all compute the same"]
+    if architecture and architecture.unknown:
+        doubts += [f"{some(architecture.unknown)} is a Sequential, whose layers without weights left no keys"]
+    return ", and ".join(doubts)
+
+
+def model_argument(architecture: Architecture) -> str:
+    """Return the `model=` argument with which `load` opens weights that leave their network open."""
+    return (
+        "model=<your model at its original size>" if architecture.unknown else f"model={str(architecture)!r}"
     )

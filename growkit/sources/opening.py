@@ -1,5 +1,6 @@
 """Open a checkpoint file, a model folder or a hub id as a model."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,36 +11,37 @@ from torch import nn
 
 from growkit.apply.copying import copy_with
 from growkit.apply.step_limit import watch_optimizers
-from growkit.errors import CheckpointError, some
+from growkit.errors import Attempt, CheckpointError, some
 from growkit.integrations import diffusers, hub, timm
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import Architecture, History, history_of
 from growkit.pipeline.recognition import suggest_architecture
-from growkit.sources import distributed, keys, naming, sharded
+from growkit.sources import keys, layers, naming, sharded
 from growkit.sources.architectures import build
 from growkit.sources.correction import replanned
-from growkit.sources.edits import Edits, apply_early, apply_late, module_at
+from growkit.sources.differences import computes_the_same
+from growkit.sources.edits import Edits, apply_early, apply_late
 from growkit.sources.examples import example_for
-from growkit.sources.pretrained import read_pretrained
+from growkit.sources.label_files import labels_in
+from growkit.sources.locating import locate, settings_beside
+from growkit.sources.pretrained import Pretrained, read_pretrained
 from growkit.sources.replay import assign, best_spelling, fitted, refusing_misfits, replay
 from growkit.sources.stored_settings import before_growth
-from growkit.sources.weights import check_growable, check_numbers, read_json, read_weights, without_wrappers
+from growkit.sources.unused import PREFIX
+from growkit.sources.weights import (
+    Weights,
+    check_growable,
+    check_numbers,
+    read_json,
+    read_weights,
+    without_wrappers,
+)
 from growkit.store import metadata, run_note
-from growkit.store.files import PICKLE_SUFFIXES, PathLike, find
+from growkit.store.files import PathLike, find, is_safetensors
 from growkit.store.metadata import Tensors
-from growkit.store.writing import INDEX
 from growkit.trace.example import Example
 
 _SIZES = ("num_classes", "in_chans")
-_USUAL_NAMES = (
-    "growkit.safetensors",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    diffusers.WEIGHTS,
-    f"{diffusers.WEIGHTS}.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 
 
 @dataclass
@@ -54,41 +56,25 @@ class Source:
     stored_notes: dict[str, Any] = field(default_factory=dict)
     # The file's folder is the model's own, so that the other files there belong to it.
     has_folder: bool = False
-    # What `load` should warn of.
-    warnings: list[str] = field(default_factory=list)
     # Says what else a training checkpoint has.
     left_out: str = ""
+    # The checkpoint's weights that the model has no place for.
+    unused: Tensors = field(default_factory=dict)
+    # Names of classes that the user's own code has stored with the weights.
+    labels: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> Path | None:
+        """The folder of the weights, if it is the model's own."""
+        return self.path.parent if self.has_folder else None
 
     @cached_property
     def example(self) -> Example:
         return example_for(core_of(self.model), self.shapes)
 
-
-def locate(source: PathLike) -> Path:
-    """The weights file, or index of shards, that a source stands for."""
-    path = Path(source)
-    try:
-        if not path.exists() and isinstance(source, str) and hub.is_hub_id(source):
-            path = hub.download(source)
-        if not path.is_dir():
-            return path
-        if distributed.is_checkpoint(path):
-            return path / distributed.METADATA
-        diffusers.check_not_pipeline(path)
-        usual = [file for name in _USUAL_NAMES if (file := find(path, name))]
-        found = usual[:1] or [
-            f for f in sorted(path.iterdir()) if f.suffix.lower() in (".safetensors", *PICKLE_SUFFIXES)
-        ]
-    except OSError as error:
-        raise CheckpointError(f"can't read {source}: {error.strerror}") from error
-    if len(found) != 1:
-        what = (
-            f"several weights files ({some([file.name for file in found])}); name one"
-            if found
-            else "no weights"
-        )
-        raise CheckpointError(f"{source} contains {what}")
-    return found[0]
+    @property
+    def architecture(self) -> Architecture | None:
+        return (history_of(core_of(self.model)) or History()).architecture
 
 
 def open_source(
@@ -98,94 +84,133 @@ def open_source(
     fallback: str | None = None,
     *,
     lazy: bool = False,
+    may_guess: bool = False,
+    trust_remote_code: bool | None = None,
 ) -> Source:
-    """The architecture comes from `model`, growkit's metadata, config.json, `fallback`, the shapes.
+    """Open a model. Its architecture comes from `model`, growkit's metadata, config.json, or the shapes.
 
-    With `lazy`, the large weights of a sharded transformers folder stay on disk.
+    Args:
+        fallback: The architecture of bare weights, in place of what their shapes say.
+        lazy: The large weights of a transformers folder stay on disk.
+        may_guess: Any of the networks that fit will do, since they grow alike.
+        trust_remote_code: Whether to run a folder's own code. With None, such a folder is refused.
     """
-    path, notes = locate(source), []
-    if lazy and model is None and path.name == INDEX and "model_type" in _settings(path):
+    opened = _open(locate(source), model, fallback, lazy, trust_remote_code)
+    opened.shapes = input_shapes
+    if (architecture := opened.architecture) and (doubt := naming.doubt_about(architecture)):
+        if not may_guess:
+            flag = "module:factory" if architecture.unknown else architecture
+            raise CheckpointError(
+                f"can't tell which network {source} is: {doubt}. Say which, as in --model {flag} or "
+                f"growkit.load({os.fspath(source)!r}, {naming.model_argument(architecture)})"
+            )
+        opened.notes.append(f"{doubt}. They grow alike; say which it is when you load it")
+    elif architecture and architecture.inferred:
+        opened.notes.append(f"the weights are those of {architecture}")
+    return opened
+
+
+def _open(
+    path: Path,
+    model: nn.Module | str | None,
+    fallback: str | None,
+    lazy: bool,
+    trust_remote_code: bool | None,
+) -> Source:
+    notes = []
+    if lazy and model is None and sharded.is_worth_streaming(path) and "model_type" in settings_beside(path):
         try:
-            return Source(sharded.open_lazily(path), path, input_shapes, has_folder=True)
+            return _of_transformers(sharded.open_lazily(path, trust_remote_code), path)
         except sharded.NeedsMemory as reason:
-            notes = [f"the shards were read into memory, since {reason}"]
+            notes = [] if is_safetensors(path) else [f"the shards were read into memory, since {reason}"]
     weights = read_weights(path)
     record = metadata.decode(weights.metadata, path, History.from_dict)
-    tensors, extras = metadata.split_extras(weights.tensors)
     if record is None:
-        check_growable(tensors, path)
-        check_numbers(tensors, path)
-    settings = _settings(path) if model is None and record is None else {}
+        check_growable(weights.tensors, path)
+        check_numbers(weights.tensors, path)
+    settings = settings_beside(path) if model is None and record is None else {}
     if "model_type" in settings:
-        pretrained, left = read_pretrained(settings, without_wrappers(tensors), path.parent)
-        stored = read_json(file) if (file := find(path.parent, run_note.FILE)) else {}
-        run_note.attach(pretrained, stored)
-        return Source(
-            pretrained,
-            path,
-            input_shapes,
-            notes + left,
-            stored_notes=run_note.attached(pretrained),
-            has_folder=True,
-            warnings=left,
-            left_out=weights.left_out,
-        )
+        tensors = without_wrappers(weights.tensors)
+        opened = _of_transformers(read_pretrained(settings, tensors, path.parent, trust_remote_code), path)
+    else:
+        if model is None and record is None and not _is_library_config(settings):
+            model = fallback
+        opened = _built(path, weights, record or metadata.Record(History()), settings, model)
+        if record is None:
+            _rule_out_alternatives(opened, weights)
+    return replace(
+        opened, notes=notes + opened.notes, left_out=weights.left_out, labels=labels_in(weights.metadata)
+    )
+
+
+def _of_transformers(pretrained: Pretrained, path: Path) -> Source:
+    model, unused, notes = pretrained
+    run_note.attach(model, read_json(file) if (file := find(path.parent, run_note.FILE)) else {})
+    return Source(
+        model, path, notes=notes, stored_notes=run_note.attached(model), has_folder=True, unused=unused
+    )
+
+
+def _built(
+    path: Path,
+    weights: Weights,
+    record: metadata.Record[History],
+    settings: dict[str, Any],
+    given: nn.Module | str | None,
+) -> Source:
+    """Build the model by its name, or copy the user's, and bring it to the file's size and weights."""
+    tensors, extras = metadata.split_extras(weights.tensors)
     if timm.is_config(settings):
         tensors = timm.without_background_class(settings, tensors)
-    if model is None and record is None and not _is_library_config(settings):
-        model = fallback
-    record = record or metadata.Record(History())
-    if isinstance(model, str) and naming.is_factory(model):
-        model = naming.from_factory(model, before_growth(weights.hyperparameters, record.history.plans))
-    architecture = _architecture(model, record, settings, tensors, path)
-    if architecture is None:
-        assert isinstance(model, nn.Module)
-        model = copy_with(model, {})
+    if isinstance(given, str) and naming.is_factory(given):
+        given = naming.from_factory(given, before_growth(weights.hyperparameters, record.history.plans))
+    if (architecture := _architecture(given, record, settings, tensors, path)) is None:
+        assert isinstance(given, nn.Module)
+        model = copy_with(given, {})
     else:
         model = build(architecture, tensors, blank=True)
-    core, guesses = core_of(model), list[str]()
+    core = core_of(model)
     if diffusers.is_config(settings):
         tensors = diffusers.current_keys(core, tensors)
     if not record.class_name:
-        tensors, guesses = keys.adapt(core, best_spelling(core, tensors))
+        tensors = best_spelling(core, tensors)
+        if architecture and (heads := keys.wrap_heads(core, tensors)):
+            architecture = replace(architecture, inferred=True, unknown=heads)
+        tensors = keys.reparametrise(core, tensors)
     restore(core, record, tensors, architecture)
+    is_inferred = record.history.architecture and record.history.architecture.inferred
+    if given is not None and not is_inferred and (other := layers.other_signatures(core, record.layers)):
+        raise CheckpointError(f"the model is not the one that {path} was saved from: {some(other, 3)}")
     run_note.attach(core, record.notes)
     if timm.is_config(settings):
         timm.adopt_config(core, settings)
-    notes = [_assumption(architecture)] if architecture and architecture.inferred else []
-    guesses += _other_classes(core, record)
-    is_stock = record.class_name and path.name in _USUAL_NAMES and _is_library_config(_settings(path))
-    has_folder = bool(is_stock) or _is_library_config(settings) or path.name == "growkit.safetensors"
+    is_stock = record.class_name and path.name in hub.WEIGHTS and _is_library_config(settings_beside(path))
     return Source(
         model.eval(),
         path,
-        input_shapes,
-        notes + guesses,
-        extras,
-        record.notes,
-        has_folder,
-        guesses,
-        weights.left_out,
+        extras={key: tensor for key, tensor in extras.items() if not key.startswith(PREFIX)},
+        stored_notes=record.notes,
+        has_folder=bool(is_stock) or _is_library_config(settings) or path.name == hub.OWN_WEIGHTS,
+        unused={key.removeprefix(PREFIX): t for key, t in extras.items() if key.startswith(PREFIX)},
     )
+
+
+def _rule_out_alternatives(opened: Source, weights: Weights) -> None:
+    """Forget the other networks that fit bare weights, if with these weights all compute the same."""
+    if not (architecture := opened.architecture) or not architecture.alternatives:
+        return
+    with Attempt("running the other networks that fit"):
+        # The least like the chosen one come last, and are the likeliest to differ.
+        for name in reversed(architecture.alternatives):
+            other = _built(opened.path, weights, metadata.Record(History()), {}, name)
+            if not computes_the_same(opened.model, other.model):
+                return
+        history = history_of(opened.model) or History()
+        replace(history, architecture=replace(architecture, alternatives=[])).attach(opened.model)
 
 
 def _is_library_config(settings: dict[str, Any]) -> bool:
     return timm.is_config(settings) or diffusers.is_config(settings)
-
-
-def _other_classes(model: nn.Module, record: metadata.Record[History]) -> list[str]:
-    found = {path: type(module_at(model, path)).__name__ for path in map(str, record.weightless)}
-    other = [
-        f"{path} ({name}, not {record.weightless[path]})"
-        for path, name in found.items()
-        if name != record.weightless[path]
-    ]
-    return [f"the model's layers are not those that were saved: {some(other)}"] * bool(other)
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    config = find(path.parent, "config.json")
-    return read_json(config) if config and config.is_file() else {}
 
 
 def _architecture(
@@ -204,7 +229,13 @@ def _architecture(
         options = {
             key: value for key, value in architecture.options.items() if not (stored and key in _SIZES)
         }
-        return replace(architecture, options=options | sizes)
+        architecture = replace(architecture, options=options | sizes)
+        # A name says nothing of a head that was replaced.
+        return (
+            replace(architecture, inferred=True, unknown=stored.unknown)
+            if stored and stored.unknown
+            else architecture
+        )
     if model is not None:
         core_of(model)
         return None
@@ -222,13 +253,6 @@ def _architecture(
     return naming.inferred(tensors, path)
 
 
-def _assumption(architecture: Architecture) -> str:
-    text = f"the weights were taken for {architecture}"
-    if architecture.alternatives:
-        text += f"; they also fit {some(architecture.alternatives)}, which grow alike (choose with --model)"
-    return text
-
-
 def restore(
     model: nn.Module, record: metadata.Record[History], tensors: Tensors, built_as: Architecture | None
 ) -> None:
@@ -240,12 +264,15 @@ def restore(
             "the model has grown in another way than the file; build it at its original size"
         )
     plans, size = stored.plans[done:], sum(tensor.numel() for tensor in tensors.values())
-    is_corrected = stored.architecture and stored.architecture.inferred and built_as != stored.architecture
+    guess = stored.architecture if stored.architecture and stored.architecture.inferred else None
+    is_corrected = guess and str(built_as) != str(guess)
     architecture = built_as or own.architecture
     if architecture is None and not own.plans:
         architecture = suggest_architecture(model) or (None if is_corrected else stored.architecture)
     with refusing_misfits("edit"):
         edits = Edits.decode(record.edits)
+        for head in guess.unknown if guess and built_as is None else ():
+            edits.layers.pop(head, None)  # The user's own is the true one.
         apply_early(model, Edits() if done else edits, size)
     if is_corrected and not done:
         edits.settings = {}  # They are named for another class.

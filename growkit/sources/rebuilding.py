@@ -12,16 +12,6 @@ from growkit.sources.replay import replay
 from growkit.store.metadata import Record, Tensors
 from growkit.torch_private import children_of
 from growkit.trace.attributes import walk
-from growkit.trace.tensors import named_tensors
-
-
-def weightless_layers(model: nn.Module) -> dict[str, str]:
-    """Keys and shapes say nothing of these, so their classes are kept for comparison."""
-    return {
-        path: type(module).__name__
-        for path, module in walk(model)
-        if path and not children_of(module) and not named_tensors(module)
-    }
 
 
 def edits_of(model: nn.Module, history: History, state: Tensors) -> Edits:

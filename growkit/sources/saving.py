@@ -10,19 +10,23 @@ import torch
 from torch import nn
 
 from growkit.errors import Attempt, CheckpointError
+from growkit.integrations import timm
 from growkit.integrations.transformers import has_config, write_generation_config
 from growkit.pipeline.analysis import core_of
+from growkit.pipeline.examples import describe_examples
 from growkit.pipeline.history import History, history_of
 from growkit.pipeline.new_entries import write_sidecar
 from growkit.pipeline.recognition import suggest_architecture
-from growkit.sources import pretrained, rebuilding, stock
+from growkit.sources import layers, pretrained, rebuilding, stock
 from growkit.sources.differences import edits_to_grown_parts, same_weights
 from growkit.sources.edits import Edits
+from growkit.sources.unused import PREFIX
 from growkit.sources.weights import read_weights
 from growkit.store import metadata, run_note
-from growkit.store.files import PathLike, atomic, is_pickle, is_safetensors
+from growkit.store.files import PathLike, atomic, check_room, is_pickle, is_safetensors
 from growkit.store.metadata import Tensors
 from growkit.store.writing import write_file
+from growkit.trace.lazy import values_of
 from growkit.trace.tensors import first_names
 
 
@@ -42,20 +46,33 @@ def check_target(path: Path) -> None:
 
 
 def write(
-    model: nn.Module, path: Path, complete: Callable[[Path], None] | None = None, *, overwrite: bool = True
+    model: nn.Module,
+    path: Path,
+    complete: Callable[[Path], None] | None = None,
+    *,
+    unused: Tensors | None = None,
+    labels: dict[str, str] | None = None,
+    overwrite: bool = True,
 ) -> bool:
-    """Say if the model's library loads the result. `complete` adds to a folder before it gets its name."""
+    """Write a file or a folder, and say if the model's library loads it.
+
+    `complete` adds to a folder before it gets its name. `unused` are stored beside the model's weights, and
+    `labels` in a file's metadata.
+    """
     check_target(path)
     # A routed model is a network with its routes beside it.
     parts: Any = getattr(type(model), "checkpoint_parts", lambda plain: (plain, {}, {}))
     network, extras, notes = parts(model)
     core = core_of(network)
+    is_plain, unused = not extras, {key: values_of(tensor) for key, tensor in (unused or {}).items()}
+    extras = {**extras, **{PREFIX + key: tensor for key, tensor in unused.items()}}
     with atomic(path, overwrite=overwrite) as staged:
+        check_room(staged.parent, sum(t.nbytes for t in (*_state(core).values(), *extras.values())), path)
         if is_safetensors(path):
-            _write_file(core, staged, extras, notes)
+            _write_file(core, staged, extras, notes, labels)
             return False
         staged.mkdir()
-        is_native = has_config(core) and not extras and pretrained.write_pretrained(core, staged)
+        is_native = has_config(core) and is_plain and pretrained.write_pretrained(core, staged, unused)
         if is_native:
             write_sidecar(staged, (history_of(core) or History()).new)
             run_note.write_beside(core, staged)
@@ -63,10 +80,10 @@ def write(
             shutil.rmtree(staged)
             staged.mkdir()
             # Under this name from_pretrained finds no weights, and so can't build a wrong model.
-            _write_file(core, staged / "growkit.safetensors", extras, notes)
+            _write_file(core, staged / "growkit.safetensors", extras, notes, labels)
             if has_config(core):
                 write_generation_config(core, staged)
-            elif stock.has_stock_folder(core) and not extras:
+            elif stock.has_stock_folder(core) and is_plain:
                 is_native = stock.make_stock(core, staged / "growkit.safetensors")
         if complete:
             complete(staged)
@@ -85,7 +102,11 @@ def write_checkpoint(
 
 
 def _write_file(
-    model: nn.Module, file: Path, extras: Mapping[str, torch.Tensor], notes: dict[str, Any]
+    model: nn.Module,
+    file: Path,
+    extras: Mapping[str, torch.Tensor],
+    notes: dict[str, Any],
+    labels: dict[str, str] | None = None,
 ) -> None:
     """A name is stored only if the written file rebuilds this model by it."""
     state, notes = _state(model), run_note.attached(model) | notes
@@ -95,15 +116,16 @@ def _write_file(
         if name not in state and buffer.is_floating_point() and buffer.dtype != torch.float32
     }
     history = history_of(model) or History(suggest_architecture(model))
+    # An older file's examples may have data in them.
+    history = replace(history, examples=describe_examples([], history.examples, model))
     if has_config(model):
         history = replace(history, architecture=pretrained.describe(model, history))
 
     def written(history: History, edits: Edits) -> tuple[metadata.Record[History], Tensors]:
-        kinds = rebuilding.weightless_layers(model) if history.architecture is None else {}
         record = metadata.Record(
-            history.to_dict(), type(model).__name__, dtypes, notes, edits.encode(), kinds
+            history.to_dict(), type(model).__name__, dtypes, notes, edits.encode(), layers.signatures(model)
         )
-        write_file(file, state, extras, record)
+        write_file(file, state, extras, record, labels or {})
         found = read_weights(file, as_safetensors=True)
         stored, tensors = (
             metadata.decode(found.metadata, file, History.from_dict),
@@ -114,7 +136,7 @@ def _write_file(
         return stored, tensors
 
     if history.architecture is not None:
-        with Attempt("rebuilding the model by its name"):
+        with Attempt("rebuilding the model by its name"), timm.without_origin(model):
             edits = rebuilding.edits_of(model, history, state)
             rebuilding.check(model, *written(history, edits), is_known=history.confirmed)
             return

@@ -1,38 +1,46 @@
-"""Sharded transformers folders, read and written tensor by tensor."""
+"""transformers folders, read and written tensor by tensor."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from growkit.errors import Attempt, CheckpointError
-from growkit.integrations.transformers import (
-    class_and_config,
-    fits_config,
-    offline,
-    quietly,
-    write_generation_config,
-)
+from growkit.errors import Attempt, CheckpointError, refusing
+from growkit.integrations.transformers import fits_config, offline, quietly, write_generation_config
+from growkit.integrations.transformers_folders import ADAPTER_CONFIG, finish_config, folder_class, is_expected
 from growkit.limits import check_memory
 from growkit.pipeline.history import History, history_of
-from growkit.pipeline.new_entries import write_sidecar
+from growkit.pipeline.new_entries import read_sidecar, write_sidecar
 from growkit.sources.architectures import within
-from growkit.sources.pretrained import describe, read_generation_config
-from growkit.sources.weights import read_json, shards_of
-from growkit.store.files import atomic, find, is_safetensors
-from growkit.store.writing import INDEX, write_shards
+from growkit.sources.locating import files_of, locate, settings_beside
+from growkit.sources.pretrained import Pretrained, describe, main_dtype, read_generation_config
+from growkit.sources.unused import find_unused
+from growkit.sources.weights import check_growable
+from growkit.store import run_note
+from growkit.store.files import atomic, check_room, find, is_safetensors
+from growkit.store.metadata import Tensors
+from growkit.store.writing import SINGLE_FILE, write_shards
 from growkit.trace.lazy import LazyTensor, values_of
 from growkit.trace.tensors import first_names, named_tensors, swap_tensors
+
+# A single file below this size is grown in memory, which is then quicker.
+STREAMED_BYTES = 2**27
+_SHARD_BYTES = 5 * 10**9
+_CPU = torch.device("cpu")
 
 
 class NeedsMemory(Exception):
     """Says why these shards can't be handled one at a time."""
+
+
+def is_worth_streaming(weights: Path) -> bool:
+    if is_safetensors(weights):
+        return weights.is_file() and weights.stat().st_size >= STREAMED_BYTES
+    return ".safetensors.index." in weights.name
 
 
 def _read(shard: Path, key: str) -> torch.Tensor:
@@ -41,12 +49,15 @@ def _read(shard: Path, key: str) -> torch.Tensor:
         return file.get_tensor(key)
 
 
-def _places(index: Path) -> dict[str, Path]:
+def _places(weights: Path) -> dict[str, Path]:
+    """Map each key to its file. `weights` is an index of shards, or the only file."""
     places: dict[str, Path] = {}
-    for shard in shards_of(index):
+    for shard in files_of(weights):
         try:
             with safe_open(shard, "pt") as file:
                 places |= dict.fromkeys(file.keys(), shard)
+                if "growkit" in (file.metadata() or {}):
+                    raise NeedsMemory("they are in growkit's format")
         except (OSError, SafetensorError) as error:
             raise NeedsMemory(f"{shard.name} can't be opened") from error
     return places
@@ -56,49 +67,56 @@ def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> An
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def open_lazily(index: Path) -> Any:
-    """The model of the folder's config, with lazy tensors for its weight matrices."""
-    places, settings = _places(index), read_json(find(index.parent, "config.json") or index)
+def open_lazily(weights: Path, trust_remote_code: bool | None = None) -> Pretrained:
+    """Build the model of the folder's config, with lazy tensors for its weight matrices."""
+    places, settings, folder = _places(weights), settings_beside(weights), weights.parent
+    if find(folder, ADAPTER_CONFIG):
+        raise NeedsMemory("an adapter has to be merged into them")
     hook = nn.modules.module.register_module_parameter_registration_hook
     on_disk = {key: _read(shard, key).to("meta") for key, shard in places.items()}
-    with quietly(), offline(), Attempt("building the model without its weights") as attempt:
-        kind, config = class_and_config(settings, index.parent)
-        with within(on_disk), hook(_without_memory), torch.random.fork_rng([]):
+    check_growable(on_disk, weights)
+    with quietly(), refusing(CheckpointError, f"transformers can't load {folder}"), torch.random.fork_rng([]):
+        kind, config = folder_class(settings, folder, places.keys(), trust_remote_code)
+        attempt = Attempt("building the model without its weights")
+        with attempt, offline(), within(on_disk), hook(_without_memory):
             model = kind(config).eval()
     if attempt.error:
         raise NeedsMemory(f"the model can't be built without its weights ({attempt.error})")
     first, own = first_names(model), named_tensors(model)
-    if places.keys() != {first[key] for key in model.state_dict()}:
+    if not places.keys() >= (needed := {first[key] for key in model.state_dict()}):
         raise NeedsMemory("their keys are not the model's own")
+    if tied := [key for key in places if first.get(key, key) != key]:
+        raise NeedsMemory(f"{tied[0]} is stored beside the tensor that it is tied to")
     tensors = {}
-    for key, shard in places.items():
-        stored = _read(shard, key)
-        if stored.shape != own[key].shape or stored.is_floating_point() != own[key].is_floating_point():
+    for key, stored in on_disk.items():
+        floats = stored.is_floating_point()
+        if key in needed and (stored.shape != own[key].shape or floats != own[key].is_floating_point()):
             raise NeedsMemory(f"{key} does not fit the config")
-        is_large = own[key].is_meta and stored.ndim > 1
-        make = partial(_read, shard, key)
-        tensors[key] = (
-            LazyTensor.of(stored.shape, stored.dtype, stored.device, make) if is_large else stored.clone()
-        )
-    swap_tensors(model, tensors)
-    read_generation_config(model, index.parent, settings)
-    History(describe(model, History()), confirmed=True).attach(model)
-    return model
+        make = partial(_read, places[key], key)
+        is_large = stored.ndim > 1 and (key not in needed or own[key].is_meta)
+        tensors[key] = LazyTensor.of(stored.shape, stored.dtype, _CPU, make) if is_large else make().clone()
+    others = [key for key in places if key not in needed and not is_expected(model, key)]
+    unused = find_unused(model, tensors, others, folder)
+    swap_tensors(model, {key: tensors[key] for key in needed})
+    read_generation_config(model, folder, settings)
+    History(describe(model, History()), confirmed=True, new=read_sidecar(folder)).attach(model)
+    return Pretrained(model, unused, [])
 
 
 def _shards_like(places: dict[str, str], tensors: dict[str, torch.Tensor]) -> dict[str, str]:
     """The same shards for the same keys; with new blocks, further shards of the same size."""
-    if places.keys() == tensors.keys():
+    if places.keys() == tensors.keys() and all(name.startswith("model-") for name in places.values()):
         return places
     sizes = {key: tensor.numel() * tensor.itemsize for key, tensor in tensors.items()}
-    limit = sum(size for key, size in sizes.items() if key in places) / len(set(places.values()))
+    count = len(set(places.values()))
+    limit = sum(size for key, size in sizes.items() if key in places) / count if count > 1 else _SHARD_BYTES
     shards: list[list[str]] = [[]]
     for key, size in sizes.items():
         if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > limit:
             shards.append([])
         shards[-1].append(key)
     return {
-        key: f"model-{n:05}-of-{len(shards):05}.safetensors"
+        key: f"model-{n:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else SINGLE_FILE
         for n, keys in enumerate(shards, 1)
         for key in keys
     }
@@ -106,31 +124,30 @@ def _shards_like(places: dict[str, str], tensors: dict[str, torch.Tensor]) -> di
 
 def write_lazily(
     model: Any,
+    unused: Tensors,
     source: Path,
     target: Path,
     confirm: Callable[[nn.Module], None],
     complete: Callable[[Path], None],
 ) -> None:
-    """Write shards like those of the index `source`. `confirm` gets the model as rebuilt from them."""
+    """Write files like those of `source`. `confirm` gets the model as rebuilt from them."""
     if is_safetensors(target) or not fits_config(model):
         raise NeedsMemory("the result is not an ordinary transformers folder")
     tensors, first = named_tensors(model), first_names(model)
-    stored = {first[key]: tensors[first[key]] for key in model.state_dict()}
+    stored = {first[key]: tensors[first[key]] for key in model.state_dict()} | unused
     places = _shards_like({key: shard.name for key, shard in _places(source).items()}, stored)
     sizes = [tensor.numel() * tensor.itemsize for tensor in stored.values()]
     check_memory(3 * max(sizes))
     with atomic(target) as folder:
         folder.mkdir()
-        if sum(sizes) > (free := psutil.disk_usage(str(folder)).free):
-            raise CheckpointError(
-                f"{target} would take {sum(sizes) / 1e9:,.1f} GB, and the disk has {free / 1e9:.1f} GB; "
-                "make room, or choose another disk with -o"
-            )
-        write_shards(folder, places, tensors, lambda key: values_of(tensors[key]))
-        config = copy.deepcopy(model.config)
-        config.dtype = max(tensors.values(), key=lambda tensor: tensor.numel()).dtype
-        config.save_pretrained(folder)
+        check_room(folder, sum(sizes), target)
+        write_shards(folder, places, stored, lambda key: values_of(stored[key]))
+        with quietly():
+            model.config.save_pretrained(folder)
+        finish_config(model, folder, main_dtype(model.parameters()))
         write_generation_config(model, folder)
         write_sidecar(folder, (history_of(model) or History()).new)
+        run_note.write_beside(model, folder)
         complete(folder)
-        confirm(open_lazily(folder / INDEX))
+        # Only code that the user has trusted is in the folder.
+        confirm(open_lazily(locate(folder), trust_remote_code=True).model)

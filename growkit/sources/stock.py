@@ -9,6 +9,7 @@ from torch import nn
 from growkit.errors import Attempt
 from growkit.integrations import diffusers, timm
 from growkit.integrations.libraries import optional
+from growkit.integrations.transformers_folders import runs_own_code
 from growkit.settings.solver import solve_arguments
 from growkit.sources.pretrained import is_the_same
 
@@ -17,9 +18,16 @@ def has_stock_folder(model: nn.Module) -> bool:
     return diffusers.is_model(model) or timm.name_of(model) is not None
 
 
-def stock_loader(model: nn.Module, folder: Path) -> str:
+def stock_loader(model: Any, folder: Path) -> str:
     if timm.name_of(model):
         return f"timm.create_model({f'local-dir:{folder}'!r}, pretrained=True)"
+    if runs_own_code(model):
+        autos = [
+            auto for auto, name in model.config.auto_map.items() if name.endswith(f".{type(model).__name__}")
+        ]
+        return (
+            f"{autos[-1] if autos else 'AutoModel'}.from_pretrained({str(folder)!r}, trust_remote_code=True)"
+        )
     return f"{type(model).__name__}.from_pretrained({str(folder)!r})"
 
 

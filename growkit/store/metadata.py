@@ -14,7 +14,7 @@ from growkit.limits import MAX_METADATA_BYTES, MAX_STEPS
 
 VERSION = 3
 EXTRAS_PREFIX = "growkit.extra/"
-_OPTIONAL = ("edits", "weightless")
+_OPTIONAL = ("edits", "layers")
 
 Tensors = dict[str, torch.Tensor]
 # Every field but those of `Record` itself, as whoever knows the kinds of step has read them.
@@ -31,8 +31,8 @@ class Record(Generic[History]):
     notes: dict[str, Any] = field(default_factory=dict)
     # What was done to the model besides growth.
     edits: dict[str, Any] = field(default_factory=dict)
-    # For a model that the user has to build: the classes of its layers without weights, by path.
-    weightless: dict[str, str] = field(default_factory=dict)
+    # By path, what the weights don't show of each layer. A model that the user gives is checked against it.
+    layers: dict[str, str] = field(default_factory=dict)
 
 
 def _digest(text: str) -> str:
@@ -74,8 +74,9 @@ def decode(
         data = json.loads(text)
         _check_size(text, len(data["steps"]), str(path))
         own = str(data.pop("class")), dict(data.pop("buffer_dtypes")), dict(data.pop("notes"))
-        edits, weightless = (dict(data.pop(key, {})) for key in _OPTIONAL)
-        return Record(read_history(data), *own, edits, weightless)
+        data.setdefault("layers", data.pop("weightless", {}))  # Its name in version 2.
+        edits, layers = (dict(data.pop(key, {})) for key in _OPTIONAL)
+        return Record(read_history(data), *own, edits, layers)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise CheckpointError(
             f"the growkit metadata of {path} is damaged ({first_line(error)}); "

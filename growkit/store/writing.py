@@ -16,14 +16,19 @@ from safetensors.torch import save, save_file
 from growkit.progress import announce
 from growkit.store.metadata import EXTRAS_PREFIX, Record, Tensors, encode
 
-INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX = f"{SINGLE_FILE}.index.json"
 
 
 def write_file(
-    file: Path, state: Tensors, extras: Mapping[str, torch.Tensor], record: Record[dict[str, Any]]
+    file: Path,
+    state: Tensors,
+    extras: Mapping[str, torch.Tensor],
+    record: Record[dict[str, Any]],
+    labels: dict[str, str],
 ) -> None:
     tensors = state | {EXTRAS_PREFIX + key: tensor for key, tensor in extras.items()}
-    save_file(_apart(tensors), file, encode(record))
+    save_file(_apart(tensors), file, labels | encode(record))
 
 
 def write_shards(
@@ -56,9 +61,9 @@ def write_shards(
         for each in synced:
             each.result()
     size = sum(outlines[key].numel() * outlines[key].itemsize for key in places)
-    (folder / INDEX).write_text(
-        json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
-    )
+    if list(shards) != [SINGLE_FILE]:
+        index = {"metadata": {"total_size": size}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
 @cache

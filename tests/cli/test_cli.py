@@ -51,7 +51,7 @@ def test_a_bare_resnet_grows_twice_with_no_other_flag():
     assert len(report.splitlines()) <= 24
     assert all(part in report for part in ("64 -> 72", "11,689,512 ->", "resnetblur18", "Output difference"))
     run("expand", "model-grown.safetensors", "--channels", "8")
-    twice = growkit.load("model-grown-grown.safetensors")
+    twice = growkit.load("model-grown-grown.safetensors", "torchvision:resnet18")
     assert twice.conv1.out_channels == 80
     assert output_difference(model, twice, x) < 1e-4
     assert "same function" in run("verify", "model.safetensors", "model-grown-grown.safetensors")

@@ -104,12 +104,35 @@ def test_an_own_class_comes_back_with_a_new_head(options, tmp_path):
         again(model, tmp_path / "edited.safetensors", instance)
 
 
-def test_an_instance_with_other_layers_than_were_saved_gets_a_warning(tmp_path):
-    model = mlp(3, 4, 2)
-    model[1] = nn.GELU()
+def stack(*middle):
+    return nn.Sequential(nn.Conv1d(3, 4, 1), *middle).eval()
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [
+        ([nn.GELU()], [nn.GELU("tanh")]),
+        ([nn.LeakyReLU(0.2)], [nn.LeakyReLU()]),
+        ([Doubling()], [nn.Identity()]),
+        ([nn.ReLU(), nn.Sigmoid()], [nn.ReLU()]),
+        ([], [nn.Softmax(1)]),
+        ([nn.Conv1d(4, 4, 3, stride=2)], [nn.Conv1d(4, 4, 3)]),
+        ([nn.GroupNorm(2, 4)], [nn.GroupNorm(1, 4)]),
+    ],
+    ids=str,
+)
+def test_an_instance_with_other_layers_than_were_saved_is_refused(saved, given, tmp_path):
+    growkit.save(stack(*saved), tmp_path / "own.safetensors")
+    with pytest.raises(growkit.GrowkitError, match=r"not the one that .* was saved from"):
+        growkit.load(tmp_path / "own.safetensors", stack(*given))
+
+
+def test_an_instance_may_differ_in_what_changes_no_result(tmp_path):
+    model = stack(nn.SyncBatchNorm(4), nn.ReLU(inplace=True), nn.Dropout(0.1), nn.MaxPool1d((2,), 2))
     growkit.save(model, tmp_path / "own.safetensors")
-    with pytest.warns(UserWarning, match=r"1 \(ReLU, not GELU\)"):
-        growkit.load(tmp_path / "own.safetensors", mlp(3, 4, 2))
+    given = stack(nn.BatchNorm1d(4, momentum=0.5), nn.ReLU(), nn.Identity(), nn.MaxPool1d(2), nn.Dropout())
+    x = torch.randn(2, 3, 6)
+    assert torch.equal(growkit.load(tmp_path / "own.safetensors", given)(x), model(x))
 
 
 @pytest.mark.parametrize("options", [{"drop_path_rate": 0.2}, {"features_only": True, "out_indices": (1, 3)}])
@@ -145,10 +168,8 @@ def test_growth_that_save_pretrained_would_lose_gets_a_warning(options, tmp_path
         growkit.load(tmp_path / "wide")
 
 
-@pytest.mark.filterwarnings("ignore:.*taken for Dropout")
-def test_a_bare_file_with_a_tuned_head_and_pruned_layers_is_recognised(tmp_path):
+def test_a_bare_file_with_pruned_layers_is_recognised(tmp_path):
     model = randomise(torchvision.models.shufflenet_v2_x0_5(), X)
-    model.fc = nn.Sequential(nn.Dropout(), nn.Linear(1024, 5)).eval()
     prune.l1_unstructured(model.conv1[0], "weight", 0.5)
     nn.utils.weight_norm(model.conv5[0])
     save_file(model.state_dict(), tmp_path / "tuned.safetensors")

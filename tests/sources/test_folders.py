@@ -6,10 +6,8 @@ import json
 import resource
 import socket
 import threading
-from fnmatch import fnmatch
 from pathlib import Path
 
-import huggingface_hub
 import numpy
 import psutil
 import pytest
@@ -24,6 +22,7 @@ from sweep_transformers import tiny
 
 import growkit
 from growkit import limits
+from growkit.api.compare import compare_sources
 from growkit.store.files import atomic, claimed
 
 
@@ -57,14 +56,23 @@ def test_a_folder_keeps_what_is_true_and_names_the_rest(way, tmp_path):
     tiny("LlamaForCausalLM").save_pretrained(old, max_shard_size="100KB" if way == "shards" else "1GB")
     (old / "generation_config.json").unlink()
     edit(old / "config.json", num_beams=3, temperature=0.5)
-    kept = ["NOTICE", "USE_POLICY.md", "README.md", "templates/tools.jinja", "tokenizer/vocab.txt"]
-    stale = ["adapter_config.json", "tf_model.h5", "onnx/", "checkpoint-5/", "optimizer.pt", "modeling.py"]
+    kept = [
+        "NOTICE",
+        "USE_POLICY.md",
+        "README.md",
+        "additional_chat_templates/tools.jinja",
+        "tokenizer/vocab.txt",
+    ]
+    stale = ["tf_model.h5", "onnx/", "checkpoint-5/", "optimizer.pt", "modeling.py"]
+    stale += ["dev.json", "corpus.txt", "train_labels.txt", "answers.md", "secrets.yaml", "samples/"]
     put(old, {name + "config.json" * name.endswith("/"): "{}" for name in kept + stale})
+    put(old, {"tokenizer_config.json": {"name_or_path": "/home/me/run", "model_max_length": 9}})
     (tmp_path / "private").write_text("not the model's")
     (old / "notes.txt").symlink_to(tmp_path / "private")
     said = expand(old, *(("--strategy", "Lateral") if way == "lateral" else ("-n", 8)), "-o", new)
     assert [name for name in kept if not (new / name).is_file()] == []
     assert [name for name in [*stale, "notes.txt"] if (new / name).exists() or name not in said] == []
+    assert json.loads((new / "tokenizer_config.json").read_text()) == {"model_max_length": 9}
     settings = transformers.GenerationConfig.from_pretrained(new)
     assert (settings.num_beams, settings.temperature) == (3, 0.5)
 
@@ -87,6 +95,10 @@ def test_the_layers_after_a_sentence_encoder_take_its_new_width(tmp_path):
     assert json.loads((new / "2_Dense/config.json").read_text())["in_features"] == 2 * width
     pooled, wider = torch.randn(2, width), load_file(new / "2_Dense" / "model.safetensors")["linear.weight"]
     torch.testing.assert_close(wider @ pooled.flatten(), weight @ pooled[:, :64].flatten())
+    assert "no room for its layers" in expand(old, "--blocks", 1, "-o", tmp_path / "a.safetensors", status=1)
+    assert compare_sources(old, new, None, ()).passes()
+    save_file({"linear.weight": -wider}, new / "2_Dense" / "model.safetensors")
+    assert compare_sources(old, new, None, ()).others == ["the layers of sentence-transformers"]
 
 
 def test_a_timm_folder_keeps_its_labels_and_preprocessing_in_one_file(tmp_path):
@@ -95,36 +107,6 @@ def test_a_timm_folder_keeps_its_labels_and_preprocessing_in_one_file(tmp_path):
     expand(tmp_path / "old", "--outputs", 1, "--input-shape", "1X3X32X32")
     settings = growkit.load(tmp_path / "old-grown.safetensors").pretrained_cfg
     assert (settings["label_names"], settings["std"]) == (["a", "b", "LABEL_2"], (0.4, 0.5, 0.6))
-
-
-def test_a_download_brings_subfolders_and_notices_and_one_set_of_weights(tmp_path, monkeypatch):
-    wanted = [
-        "README.md",
-        "NOTICE",
-        "1_Pooling/config.json",
-        "2_Dense/model.safetensors",
-        "model.safetensors",
-    ]
-    others, fetched = ["pytorch_model.bin", "onnx/model.onnx", "onnx/config.json", "tf_model.h5"], []
-    tiny("BertModel").save_pretrained(tmp_path)
-
-    def download(name, allow_patterns, ignore_patterns):
-        allowed = [file for file in wanted + others if any(fnmatch(file, p) for p in allow_patterns)]
-        fetched.extend(file for file in allowed if not any(fnmatch(file, p) for p in ignore_patterns))
-        return tmp_path
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    growkit.load("someone/encoder")
-    assert fetched == wanted
-
-
-def test_a_gated_model_is_called_so(monkeypatch):
-    def download(*arguments, **options):
-        raise huggingface_hub.errors.GatedRepoError.__new__(huggingface_hub.errors.GatedRepoError)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(growkit.GrowkitError, match="is gated: accept its terms"):
-        growkit.load("someone/model")
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,11 @@ from support import images, mlp, same_state, small_cnn
 from torch import nn
 
 import growkit
-from growkit.pipeline.history import history_of
+from growkit.api.checkpoint import expand_source
+from growkit.pipeline.history import History, history_of
 from growkit.sources.architectures import with_classes
 from growkit.sources.loading import load_into, read_extras
+from growkit.sources.naming import doubt_about
 from growkit.sources.saving import write_checkpoint
 
 X = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
@@ -113,26 +115,65 @@ def test_extras_lie_beside_the_model(tmp_path):
 def test_a_bare_file_is_recognised_with_any_head_and_stem(classes, channels, tmp_path):
     x = X[:, :channels]
     model = randomise(timm.create_model("resnet18", num_classes=classes, in_chans=channels), x)
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
-    loaded = growkit.load(tmp_path / "model.safetensors")
+    save_file(model.state_dict(), tmp_path / "resnet18.safetensors")
+    loaded = growkit.load(tmp_path / "resnet18.safetensors")
     assert history_of(loaded).architecture.inferred
     assert output_difference(model, loaded, x) < 1e-6
 
 
-@pytest.mark.parametrize("given", ["resnetblur18", "instance"])
-def test_an_inferred_name_can_be_corrected_after_growth(given, tmp_path):
+def test_weights_that_fit_several_networks_grow_and_then_ask_which_they_are(tmp_path):
     model = randomise(timm.create_model("resnetblur18"), X)
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
-    growkit.save(
-        growkit.expand(growkit.load(tmp_path / "model.safetensors"), X, 2), path := tmp_path / "w.safetensors"
+    save_file(model.state_dict(), bare := tmp_path / "best.safetensors")
+    result = expand_source(str(bare), [growkit.Widen(channels=2)], None, shapes=[X.shape])
+    assert result.loader.endswith("model='torchvision:resnet18')")
+    assert "timm:resnetblur18" in metadata(result.path)["architecture"]["alternatives"]
+    with pytest.raises(growkit.GrowkitError, match=r"timm:resnetblur18.*growkit\.load\(.*, model='"):
+        growkit.load(result.path)
+    for given in (model, "resnetblur18"):
+        corrected = growkit.load(result.path, given)
+        assert output_difference(model, corrected, X) < 1e-4
+    growkit.save(corrected, result.path)
+    assert output_difference(model, growkit.load(result.path), X) < 1e-4
+
+
+@pytest.mark.parametrize("around", [(nn.Sigmoid(), None), (None, nn.Softmax(1))], ids=["before", "after"])
+def test_a_head_with_layers_that_left_no_keys_grows_and_then_asks_for_the_model(around, tmp_path):
+    model = timm.create_model("test_resnet")
+    model.fc = nn.Sequential(*filter(None, (around[0], nn.Linear(model.fc.in_features, 3), around[1])))
+    save_file(randomise(model, X).state_dict(), bare := tmp_path / "tuned.safetensors")
+    grown = expand_source(str(bare), [growkit.Widen(channels=2)], None, shapes=[X.shape]).path
+    for file, name in ((bare, None), (bare, "test_resnet"), (grown, None), (grown, "test_resnet")):
+        with pytest.raises(growkit.GrowkitError, match="fc is a Sequential"):
+            growkit.load(file, name)
+    assert output_difference(model, growkit.load(grown, model), X) < 1e-4
+
+
+def test_a_file_of_an_earlier_version_opens_as_the_network_that_it_was_taken_for():
+    guess = {"library": "timm", "name": "resnet18", "inferred": True, "alternatives": ["timm:resnetblur18"]}
+    stored = {"architecture": guess, "steps": []}
+    assert doubt_about(History.from_dict(stored).architecture)
+    assert not doubt_about(History.from_dict(stored | {"inputs": None}).architecture)
+
+
+def test_class_names_in_a_checkpoint_follow_its_weights(tmp_path):
+    about = {"class_names": ["cat", "dog"], "labels": ["cat", "cat", "dog"], "data": "/home/me"}
+    save_file(
+        small_cnn().state_dict(), grown := tmp_path / "last.safetensors", {"class_names": '["cat", "dog"]'}
     )
-    stored = metadata(path)["architecture"]
-    assert (stored["name"], stored["inferred"]) == ("resnet18", True)
-    assert "timm:resnetblur18" in stored["alternatives"]
-    corrected = growkit.load(path, model if given == "instance" else given)
-    assert output_difference(model, corrected, X) < 1e-4
-    growkit.save(corrected, path)
-    assert output_difference(model, growkit.load(path), X) < 1e-4
+    for _ in range(2):
+        grown = expand_source(str(grown), [growkit.Widen(channels=1)], None, model="support:small_cnn").path
+    with safe_open(grown, "pt") as file:
+        assert {key: file.metadata().get(key) for key in about} == dict.fromkeys(about) | {
+            "class_names": '["cat", "dog"]'
+        }
+
+
+def test_a_file_does_not_say_where_the_pretrained_weights_were(tmp_path):
+    torch.save(timm.create_model("test_resnet").state_dict(), weights := tmp_path / "customer.pth")
+    model = timm.create_model("test_resnet", pretrained=True, pretrained_cfg_overlay={"file": str(weights)})
+    growkit.save(model, file := tmp_path / "model.safetensors")
+    assert b"customer" not in file.read_bytes() and model.pretrained_cfg["file"] == str(weights)
+    assert same_state(growkit.load(file).state_dict(), model.state_dict())
 
 
 def test_models_with_the_same_shapes_and_other_plans_are_refused(tmp_path):

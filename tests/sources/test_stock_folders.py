@@ -111,7 +111,7 @@ def test_labels_reach_timms_config_and_the_label_files(tmp_path):
     (old / "label2id.json").write_text('{"a": 0, "b": 1, "c": 2}')
     (old / "class_notes.txt").write_text("none")
     said = expand(old, "--labels", 'Füchsin, "owl, barn"', "-o", new := tmp_path / "new")
-    assert "Füchsin is 3, owl, barn is 4" in said and "as they were: class_notes.txt" in said
+    assert "Füchsin is 3, owl, barn is 4" in said and "no part of the grown model: class_notes.txt" in said
     names = ["a", "b", "c", "Füchsin", "owl, barn"]
     stock = timm.create_model(f"local-dir:{new}", pretrained=True)
     assert stock.pretrained_cfg["label_names"] == names and stock.num_classes == 5
