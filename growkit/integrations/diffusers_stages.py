@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from growkit.integrations.diffusers import is_model
+from growkit.integrations.diffusers import is_model, public
 
 SETTING = "_internal_dict.layers_per_block"
 _LIST = re.compile(r"(.*\.)?(down|up)_blocks\.\d+\.(resnets|attentions)")
@@ -46,7 +46,7 @@ def is_resnet(path: str) -> bool:
 def empty_model(model: Any) -> nn.Module:
     """Build the model that the config describes, without weights."""
     with torch.device("meta"), torch.random.fork_rng([]):
-        return type(model).from_config(dict(model.config))
+        return type(model).from_config(public(model.config))
 
 
 def shortcut(name: str, shape: torch.Size) -> torch.Tensor | None:

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Annotated, Self
+from itertools import groupby, zip_longest
+from typing import Annotated, NamedTuple, Self
 
 import torch
 from pydantic import BaseModel, Field, model_validator
@@ -15,13 +16,14 @@ from growkit.integrations.timm import follow_blocks
 from growkit.limits import MAX_LAYERS
 from growkit.plan.block_lists import CONTAINERS, numbered
 from growkit.plan.change import Change
+from growkit.plan.resizing import AxisGrowth, Fill, Run, TensorGrowth
 from growkit.settings.depths import follow_new_blocks, renumber
 from growkit.settings.lists import without_copies
 from growkit.steps._plan import Attributes, Count, Plan
 from growkit.torch_private import children_of
 from growkit.trace import attributes
 from growkit.trace.attributes import join
-from growkit.trace.lazy import LazyTensor
+from growkit.trace.lazy import LazyTensor, values_of
 from growkit.trace.tensors import is_lazy, named_tensors, swap_tensors
 
 
@@ -67,12 +69,27 @@ class Insertion(BaseModel, frozen=True):
             taken.add(name)
             yield name, self.names[old], is_new
 
+    def runs(self, width: int) -> tuple[Run, ...]:
+        """How an axis with `width` entries for each block grows: new blocks get copies of earlier entries."""
+        lengths = [width * len(list(group)) for _, group in groupby(self.are_new())]
+        pairs = zip_longest(lengths[::2], lengths[1::2], fillvalue=0)
+        return tuple(Run(kept, added, min(kept, added), Fill.COPY) for kept, added in pairs)
+
     def paths(self) -> list[tuple[str, str, bool]]:
         """`placed`, with whole paths for names."""
         return [
             (join(self.path, name), self.path if self.is_chain else join(self.path, old), is_new)
             for name, old, is_new in self.placed()
         ]
+
+
+class Table(NamedTuple):
+    """An axis of a tensor that has `width` entries for each block of a list."""
+
+    # The list's place among the plan's insertions.
+    insertion: Count
+    axis: Count
+    width: Count
 
 
 class DeepenPlan(Plan):
@@ -82,12 +99,17 @@ class DeepenPlan(Plan):
     # The tensors that are filled with a number and the scales that are set to one, by their new names.
     constants: dict[str, float]
     attributes: Attributes
+    tables: dict[str, Table] = Field(default_factory=dict)
+    # Tensors of new blocks that take their values from another block than the source, with the old names.
+    borrowed: dict[str, str] = Field(default_factory=dict)
     notes: Annotated[tuple[str, ...], Field(exclude=True)] = ()
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
         if sum(len(each.order) - len(each.names) for each in self.insertions) > MAX_LAYERS:
             raise ValueError(f"more than {MAX_LAYERS:,} blocks are added")
+        if any(table.insertion >= len(self.insertions) for table in self.tables.values()):
+            raise ValueError("a table belongs to a list that is not there")
         return self
 
     def constants_by_block(self) -> dict[str, list[str]]:
@@ -123,6 +145,10 @@ class DeepenPlan(Plan):
                 own = list(named_tensors(block)) if insertion.is_backward else filled[path]
                 made[path] = copier.copy(block, own)
                 _let_learn(made[path], filled[path], copier)
+        for name, old in self.borrowed.items():
+            (path,) = made.keys() & attributes.ancestors(name)
+            values = values_of(model.get_parameter(old)).clone()
+            swap_tensors(made[path], {name.removeprefix(f"{path}."): values})
         return made
 
     def revert_config(self, holder: nn.Module) -> None:
@@ -134,14 +160,21 @@ class DeepenPlan(Plan):
     def record(self) -> Change:
         placed = [member for each in self.insertions for member in each.paths()]
         return Change(
+            tensors={
+                name: TensorGrowth((AxisGrowth(axis, self.insertions[number].runs(width)),))
+                for name, (number, axis, width) in self.tables.items()
+            },
             attributes=self.attributes,
             moved={old: path for path, old, is_new in placed if not is_new and old != path},
             added={path: old for path, old, is_new in placed if is_new},
-            overwritten=tuple(self.constants),
+            overwritten=(*self.constants, *self.borrowed),
         )
 
     def without(self, names: Collection[str]) -> Self:
-        return self.replaced(attributes={path: v for path, v in self.attributes.items() if path not in names})
+        return self.replaced(
+            attributes={path: values for path, values in self.attributes.items() if path not in names},
+            tables={name: table for name, table in self.tables.items() if name not in names},
+        )
 
     def describe(self, layers: Sequence[str]) -> str:
         return f"Added {len(layers)} block(s): {some(list(layers), 8)}"

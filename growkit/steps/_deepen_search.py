@@ -18,6 +18,7 @@ from growkit.plan.places import Layout, Sources, backward_lists, choose_places, 
 from growkit.settings.depths import DepthEdits, DepthSettings
 from growkit.settings.names import BLOCK_INDEX
 from growkit.steps._deepen_plan import DeepenPlan, Insertion
+from growkit.steps._deepen_tables import with_tables
 from growkit.steps._plan import Attributes
 from growkit.steps._trial import Proof, Trial
 from growkit.torch_private import children_of
@@ -46,10 +47,11 @@ class Verdict(NamedTuple):
 
 def judge(trial: Trial, plan: DeepenPlan) -> Verdict:
     """Check that a plan is exact, that `generate` has a cache for it, and that each new block is read."""
-    if not trial.passes(plan, found := trial.difference(plan, {})):
-        return Verdict(math.inf, trial.failure)
+    tensors = trial.grow(plan)
+    if not trial.passes(plan, found := trial.difference(plan, tensors)):
+        return Verdict(found, trial.failure)
     shortage = cache_shortage(trial.model)
-    with trial.installed(plan, {}) as grown:
+    with trial.installed(plan, tensors) as grown:
         if cache_shortage(grown) > shortage:
             return Verdict(found, "transformers' generate would make a cache with too few layers")
         given = {name for each in trial.trace.paths if each.path.kind in _GIVEN for name in each.reached}
@@ -102,7 +104,7 @@ class PlaceSearch:
             if passed := self._search(blocks, as_chains, may_move):
                 plan, verdict = passed
                 self.trial.notes += plan.notes
-                return self.trial.proof(plan, {}, verdict.difference)
+                return self.trial.proof(plan, self.trial.grow(plan), verdict.difference)
         return None
 
     def _search(
@@ -236,7 +238,10 @@ class PlaceSearch:
             ]
             renamed = {path: edit for each in insertions for path, edit in self._lists_of_names(each).items()}
             for counts in self._counts(layout):
-                yield self._plan(insertions, edits.attributes | renamed | counts, edits.notes)
+                yield (plan := self._plan(insertions, edits.attributes | renamed | counts, edits.notes))
+                # A model that does not even run may lack the new blocks' slices of some tensor.
+                if self._verdict(plan).difference == math.inf and (more := with_tables(self.trial, plan)):
+                    yield more
 
     def _lists_of_names(self, insertion: Insertion) -> Attributes:
         """Edit the attributes that list the blocks' names, as for `for name in self.names`."""
@@ -280,17 +285,25 @@ class PlaceSearch:
     def _plan(self, insertions: list[Insertion], attributes: Attributes, notes: Sequence[str]) -> DeepenPlan:
         """Add the constants that make each new block return its input."""
         constants: dict[str, float] = {}
+        borrowed: dict[str, str] = {}
         for insertion in insertions if self.is_exact else ():
-            previous = ""
+            previous = original = ""
             for path, source, is_new in insertion.paths()[:: -1 if insertion.is_backward else 1]:
                 block = self.known.get(source)
                 if is_new and block and block.identity:
-                    # Of a post-norm block and its copies, only the last keeps the gain of its last norm.
-                    for owner, values in zip((path, previous), block.identity, strict=True):
-                        constants |= {owner + name.removeprefix(source): v for name, v in values.items()}
-                previous = path
+                    own, norm = ({n.removeprefix(source): v for n, v in c.items()} for c in block.identity)
+                    constants |= {path + name: value for name, value in own.items()}
+                    # The gain of a post-norm block's last norm moves to the last of the new blocks behind it.
+                    for name in (name for name in norm if original + name in self.trial.trace.state_nodes):
+                        constants[previous + name] = norm[name]
+                        borrowed |= {path + name: original + name} if source != original else {}
+                previous, original = path, original if is_new else source
         return DeepenPlan(
-            insertions=tuple(insertions), constants=constants, attributes=attributes, notes=tuple(notes)
+            insertions=tuple(insertions),
+            constants=constants,
+            attributes=attributes,
+            borrowed=borrowed,
+            notes=tuple(notes),
         )
 
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from branching import outcome
 from checks import idle_blocks, output_difference, randomise
 from stacks import BLOCKS, HOLDERS, TRAITS
@@ -180,6 +181,27 @@ def test_outputs_with_an_entry_for_each_block(name):
     key = "logits" if "LM" in name else "last_hidden_state"
     assert_close(new[key], old[key])
     assert_close(new.attentions[::2], old.attentions)
+
+
+def test_embeddings_with_a_slice_for_each_block_get_slices_for_new_ones(tmp_path):
+    sizes = {"vocab_size": 24, "vocab_size_per_layer_input": 24, "hidden_size_per_layer_input": 3}
+    sizes |= {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4, "global_head_dim": 4}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
+    config = transformers.Gemma4TextConfig(layer_types=["full_attention"] * 2, **sizes)
+    stock = saved_and_opened(transformers.Gemma4ForCausalLM(config), tmp_path, where="model.layers.0")
+    new = growkit.new_entries(stock)["model.embed_tokens_per_layer.weight"]
+    assert new[0].tolist() == [False] * 3 + [True] * 3 + [False] * 3
+
+
+def test_post_norm_blocks_keep_their_pattern():
+    config = transformers.Blip2QFormerConfig(
+        hidden_size=8, num_hidden_layers=4, num_attention_heads=2, intermediate_size=8, encoder_hidden_size=6
+    )
+    example = {"query_embeds": torch.randn(1, 3, 8), "encoder_hidden_states": torch.randn(1, 2, 6)}
+    model = randomise(transformers.Blip2QFormerModel(config), example)
+    deep = growkit.deepen(model, example, 3)
+    assert [hasattr(layer, "crossattention") for layer in deep.encoder.layer] == [True, False] * 3 + [True]
+    assert output_difference(model, deep, example) < 1e-5
 
 
 def saved_and_opened(model, tmp_path, **options):
