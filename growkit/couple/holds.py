@@ -19,12 +19,13 @@ class Cause(IntEnum):
     VERIFICATION = 9
 
 
+WHOLE_MULTIPLES = "exact only for whole multiples"
 # What a user can do about each.
 _ADVICE = {
     Cause.STRUCTURE: "there is nothing to do, since these are not channels",
     Cause.INTERFACE: "add to those with inputs= or outputs=",
     Cause.BLOCK_SIZE: "heads and groups grow in number, so free whatever holds their number",
-    Cause.NO_FILL: 'some grow by whole multiples, so try ratio=2; init="random" may free them, inexactly',
+    Cause.NO_FILL: "no choice of new weights keeps that result",
     Cause.CHOICE: "change only= or skip=",
     Cause.UNUSED: "give a growkit.Example that runs the layers which use them",
     Cause.CONSTANT: "compute the constant once in __init__, and keep it as an attribute",
@@ -35,8 +36,10 @@ _ADVICE = {
 }
 
 
-def advice_for(cause: str) -> str:
-    """`cause` is the name that reports give it."""
+def advice_for(cause: str, reason: str = "") -> str:
+    """What a user can do about a hold. `cause` is the name that reports give it."""
+    if WHOLE_MULTIPLES in reason:
+        return 'try ratio=2, or init="random", which is not exact'
     return _ADVICE[Cause[cause.upper()]]
 
 

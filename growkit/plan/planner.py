@@ -215,7 +215,12 @@ class Planner:
         hidden.sort(key=lambda item: item[1].cause is Cause.CHOICE)
         reasons = "; ".join(f"{name}: {why.reason}" for name, why in hidden[:3])
         more = f"; and {len(hidden) - 3} more" if len(hidden) > 3 else ""
-        advice = advice_for(hidden[0][1].cause.name) if hidden else "it takes a linear or convolutional layer"
+        first = hidden[0][1] if hidden else None
+        advice = (
+            advice_for(first.cause.name, first.reason)
+            if first
+            else "it takes a linear or convolutional layer"
+        )
         return NothingToGrowError(
             f"nothing can grow ({reasons or 'no layer writes any channels'}{more}); {advice}"
         )

@@ -1,5 +1,6 @@
 """Widen to a number of parameters, in widths that hardware and quantisation formats like."""
 
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 
@@ -7,20 +8,17 @@ from torch import nn
 
 from growkit.couple.expressions import Expressions
 from growkit.errors import RequestError
+from growkit.integrations.servers import MULTIPLES, lost_splits
 from growkit.integrations.transformers import has_config
 from growkit.limits import MAX_AMOUNT
 from growkit.plan.planner import Planner, first_plan
 from growkit.plan.resizing import Resizing
 from growkit.plan.widening import Widening
 from growkit.trace.graph import Trace
+from growkit.trace.sizes import Attribute
 from growkit.trace.tensors import count_parameters
 
-_LIKED = {
-    256: "llama.cpp's K-quantisations need",
-    64: "fast attention and matrix kernels like",
-    32: "llama.cpp's quantisations need",
-    8: "tensor cores need",
-}
+_LIKED = (256, 64, 32, 8)
 # A rounder size is taken if it gets this near the total, and has this share of the gain of the nearest size.
 _NEAR, _GAIN = 0.9, 0.7
 
@@ -92,19 +90,32 @@ class _Sizer:
 
 
 def alignment_notes(model: nn.Module, planner: Planner) -> list[str]:
-    """For a model that has a config, and so is likely to be converted and served."""
+    """Name the fast paths that a model loses, if it has a config and so is likely to be served."""
+    if not has_config(model):
+        return []
     grown = [g for g in planner.groups if g.dim in planner.growth and g.dim not in planner.exact_amounts]
-    widths = {group.width + planner.growth[group.dim] * group.unit for group in grown}
-    lost = [m for m in (8, 32, 256) if not any(g.width % m for g in grown) and any(w % m for w in widths)]
-    if not lost or not has_config(model):
-        return []
-    multiple = lost[0]
-    try:
-        growth = planner.growth_for(replace(planner.request, multiple_of=multiple, rounds_down=False))
-    except RequestError:
-        return []
-    nearest = sorted({group.width + growth.get(group.dim, 0) * group.unit for group in grown})
-    return [
-        f"a width of {min(w for w in widths if w % multiple)} is no longer a multiple of {multiple}, which "
-        f"{_LIKED[multiple]}; --multiple-of {multiple} gives {', '.join(map(str, nearest[:4]))}"
+    widths = [(group.width, group.width + planner.growth[group.dim] * group.unit) for group in grown]
+    lost = {
+        m: min(news) for m in MULTIPLES if (news := [new for old, new in widths if new % m and not old % m])
+    }
+    notes = [
+        f"a width of {lost[m]} is no longer a multiple of {m}, which {MULTIPLES[m]}"
+        for m in _ends(list(lost))
     ]
+    for number, multiple in enumerate(_ends(list(lost))):
+        with suppress(RequestError):
+            growth = planner.growth_for(replace(planner.request, multiple_of=multiple, rounds_down=False))
+            nearest = sorted({group.width + growth.get(group.dim, 0) * group.unit for group in grown})
+            notes[number] += f"; --multiple-of {multiple} gives {', '.join(map(str, nearest[:4]))}"
+    old = planner.coupling.numbers
+    edits = {
+        key.path: (old[key.path], old[key.path] + n)
+        for key, n in planner.growth.items()
+        if isinstance(key, Attribute)
+    }
+    return [*notes, *lost_splits(edits)]
+
+
+def _ends(multiples: list[int]) -> list[int]:
+    """The least and the greatest."""
+    return sorted({*multiples[:1], *multiples[-1:]})

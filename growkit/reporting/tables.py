@@ -72,7 +72,7 @@ def _without_numbers(text: str) -> str:
 
 
 def held_table(held: Sequence[tuple[str, int, str, Any]]) -> Table:
-    """Groups whose reasons differ only in a block's number share a row. Each cause gets advice once."""
+    """Groups whose reasons differ only in a block's number share a row. Each advice is given once."""
     advised: set[str] = set()
     alike: dict[str, list[tuple[str, int, str, Any]]] = defaultdict(list)
     for group in held:
@@ -80,9 +80,9 @@ def held_table(held: Sequence[tuple[str, int, str, Any]]) -> Table:
     table = plain_table("Groups", "Width", "Held", "Why")
     for groups in alike.values():
         names, widths, (reason, *_), (cause, *_) = zip(*groups, strict=True)
-        if cause and cause not in advised and "; " not in reason:
-            advised.add(cause)
-            reason += f"; {advice_for(cause)}"
+        if cause and (advice := advice_for(cause, reason)) not in advised and "; " not in reason:
+            advised.add(advice)
+            reason += f"; {advice}"
         shown = "..".join(map(str, dict.fromkeys([min(widths), max(widths)])))
         table.add_row(str(len(groups)), shown, Text(some(list(names), 1)), Text(reason))
     return table

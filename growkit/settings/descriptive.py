@@ -1,7 +1,7 @@
 """Size attributes that no traced code reads, such as `num_features`, and the widths that they describe.
 
-Each is matched with a width of its module that has its value. If there are several, the words of its name
-and the tensors that go into and come out of the module decide.
+The evidence is the layers that the constructor makes from the same number. Without any, one that is named
+like a width is matched with a width of its module that has its value, which is a guess.
 """
 
 from collections import Counter, defaultdict
@@ -12,6 +12,7 @@ from growkit.couple.expressions import Expressions
 from growkit.couple.groups import ChannelGroup
 from growkit.couple.values import Coupling
 from growkit.settings import names
+from growkit.settings.constructors import parts_sized_by
 from growkit.trace.attributes import join
 from growkit.trace.graph import Trace
 
@@ -26,11 +27,17 @@ class NewWidths:
         self, trace: Trace, coupling: Coupling, groups: Sequence[ChannelGroup], growth: Mapping[Any, int]
     ) -> None:
         self.calls, self.coupling, self.growth = trace.calls, coupling, growth
+        self.modules = dict(trace.modules)
         self.value = Expressions(coupling).value
         # By module and old size: the new sizes of its weights' axes, and its new numbers of heads.
         self.inside: dict[tuple[str, int], Counter[int]] = defaultdict(Counter)
         self.heads: dict[tuple[str, int], set[int]] = defaultdict(set)
+        # The same for all axes, by tensor and by module.
+        self.axes: dict[tuple[str, int], set[int]] = defaultdict(set)
         for leaf in coupling.leaves.values():
+            for layout in leaf.axes:
+                for module in (leaf.name, *_enclosing(leaf.name)):
+                    self.axes[module, layout.size].add(self.value(layout, growth))
             for axis in leaf.summed_axes | leaf.written_axes if leaf.written_axes else ():
                 size = self.value(leaf.axes[axis], growth)
                 for module in _enclosing(leaf.name):
@@ -50,6 +57,22 @@ class NewWidths:
         sizes = {self.value(axis, self.growth) for axis in axes}
         # Beside channels that grow, a side of the image may have the same size.
         return sizes - {old} or sizes
+
+    def by_constructor(self, path: str, old: int) -> int | None:
+        """The new value of a number that the constructor also gives to torch's layers as a size."""
+        home, _, name = path.rpartition(".")
+        if home not in self.modules or not self.axes.get((home, old)):
+            return None
+        parts = (join(home, part) for part in parts_sized_by(type(self.modules[home])).get(name, ()))
+        sizes = [
+            self.axes[part, old] for part in parts if self.axes.get((part, old)) and self._is_plain(part)
+        ]
+        return first_single([set.intersection(*sizes)] if sizes else [])
+
+    def _is_plain(self, part: str) -> bool:
+        """A class of someone else's may take the number for anything, such as a length."""
+        layers = self.modules[part].modules() if part in self.modules else ()
+        return all(type(layer).__module__.startswith("torch.") for layer in layers)
 
     def guess(self, path: str, old: int) -> int | None:
         """The new value of an attribute that is named like a width or a number of heads."""

@@ -1,13 +1,16 @@
 """The attributes and config fields that change with the widths."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import nn
 
 from growkit.couple.expressions import Expressions
 from growkit.couple.groups import ChannelGroup
+from growkit.couple.layout import Dim
 from growkit.couple.values import Coupling
 from growkit.errors import Attempt, some
 from growkit.integrations.configs import Config
@@ -36,10 +39,18 @@ class WidthSettings:
     def _read(self) -> set[str]:
         """The attributes that the size equations decide."""
         conditions: list[Any] = [*self.coupling.equations, *self.coupling.guards]
-        sides = [side for condition in conditions for side in (condition.left, condition.right)]
-        return {
-            part.path for part in Expressions(self.coupling).variables(*sides) if isinstance(part, Attribute)
-        }
+        variables = Expressions(self.coupling).variables
+        found = [variables(condition.left, condition.right) for condition in conditions]
+        uses = Counter(
+            chain(*found, variables(*chain(*(leaf.axes for leaf in self.coupling.leaves.values()))))
+        )
+        # A tensor that is made and never meets a layer, as in a loop that ran no turn, decides nothing.
+        tied = (
+            parts
+            for parts in found
+            if not any(isinstance(p, Dim) and uses[p] == 1 and not p.hold for p in parts)
+        )
+        return {part.path for part in chain(*tied) if isinstance(part, Attribute)}
 
     def fix_shared_eps(self, eps: Mapping[str, float]) -> bool:
         """Keep a config's eps if the norms that share it would need different values. Say if any did."""
@@ -81,6 +92,7 @@ class WidthSettings:
                 and not any(b.config.covers(path) for b in self.bound)
             ):
                 stated = first_single(widths.at(*place, old) for place in known.get(path, ()))
+                stated = stated or widths.by_constructor(path, old)
                 found[path] = stated or widths.guess(path, old) or old
                 self._guessed += [] if stated else [path]
         return found

@@ -13,7 +13,7 @@ def find_faults(candidates: Sequence[Any], passes: Callable[[list[Any]], bool]) 
         if not known_to_fail and passes(good + part):
             good.extend(part)
             return True
-        if len(part) == 1:
+        if len(part) <= 1:
             faults.extend(part)
         else:
             sift(part[len(part) // 2 :], sift(part[: len(part) // 2], False))

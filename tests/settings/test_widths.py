@@ -142,3 +142,58 @@ def test_lightning_rebuilds_a_grown_module_from_its_hparams():
     grown = growkit.expand(model := Module(6, 6), torch.randn(4, 3), channels=3)
     assert dict(grown.hparams) == dict(grown.hparams_initial) == {"hidden": 9, "patience": 6}
     assert model.hparams.hidden == 6
+
+
+class Babbler(nn.Module):
+    """`sample` makes its state from `n`, and stops at `steps`, which only happens to be as large."""
+
+    def __init__(self, n, steps):
+        super().__init__()
+        self.n, self.steps, self.time_units = n, steps, 6
+        self.embed = nn.Embedding(9, n)
+        self.cell = nn.GRU(n, n, batch_first=True)
+        self.head = nn.Linear(n, 9)
+
+    def forward(self, ids):
+        return self.head(self.cell(self.embed(ids))[0])
+
+    def sample(self, start, count):
+        state, ids = torch.zeros(1, 1, self.n), [start]
+        for _ in range(min(count, self.steps)):
+            output, state = self.cell(self.embed(torch.tensor([ids[-1:]])), state)
+            ids.append(int(self.head(output).argmax()))
+        return ids
+
+
+def test_a_stored_width_of_any_name_follows_the_layers_that_were_made_from_it():
+    model = Babbler(6, 6).eval()
+    grown = growkit.expand(model, torch.randint(9, (2, 5)), channels=4)
+    assert (grown.n, grown.steps) == (10, 6) and grown.sample(3, 9) == model.sample(3, 9)
+    assert notes(grown) == "changed on a guess from the name: time_units"
+
+
+def test_a_config_is_solved_where_no_layer_has_its_very_number():
+    class Doubled(nn.Sequential):
+        def __init__(self, config):
+            super().__init__(*mlp(3, 2 * config.width, 2))
+            self.config = config
+
+    assert growkit.expand(Doubled(Sizes()), torch.randn(4, 3), channels=4).config == Sizes(6, 4)
+
+
+def test_a_config_whose_numbers_go_into_a_buffer_is_not_restated():
+    class Scaled(Configured):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("scale", torch.tensor(config.width**-0.5), persistent=False)
+
+    grown = growkit.expand(Scaled(Sizes()), torch.randn(4, 3), ratio=2)
+    assert grown.config == Sizes() and "config can't state" in notes(grown)
+
+
+def test_the_report_names_what_servers_lose_and_gives_no_advice_that_fails():
+    sizes = {"hidden_size": 16, "intermediate_size": 256, "num_key_value_heads": 2, "num_local_experts": 3}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=9, **TINY | sizes))
+    grown = growkit.expand(model, torch.randint(9, (2, 5)), channels=8)
+    assert "264 is no longer a multiple of 256" in notes(grown) and "split over 2 GPUs" in notes(grown)
+    assert "ratio=2" not in str(growkit.report(grown))
