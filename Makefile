@@ -35,7 +35,7 @@ check: $(VENV)/installed
 minimum:
 	$(PYTHON) -m venv $(VENV)-minimum
 	$(PYTHON) tools/minimum_versions.py > $(VENV)-minimum/constraints.txt
-	$(VENV)-minimum/bin/pip install --quiet --constraint $(VENV)-minimum/constraints.txt --editable ".[hub,onnx,dev]"
+	$(VENV)-minimum/bin/pip install --quiet --constraint $(VENV)-minimum/constraints.txt --editable ".[hub,onnx,test]"
 	OMP_NUM_THREADS=1 $(VENV)-minimum/bin/pytest --quiet $(PYTEST_FLAGS)
 
 # GPU_FLAGS="--minutes 9" stops after that long; the next call goes on.
