@@ -21,9 +21,9 @@ from growkit.models import MLP, ResNet18
 MODELS = {"mlp": (MLP, (784,), 50, 15), "resnet18": (ResNet18, (1, 32, 32), 1, 7)}
 SETTINGS: dict[str, dict[str, Any]] = {
     "ramp (the default)": {},
-    "learned": {"reading": "learned"},
+    "learned": {"threshold_mode": "learned"},
     "ramp, density 0.1": {"density": 0.1},
-    "learned, density 0.1": {"density": 0.1, "reading": "learned"},
+    "learned, density 0.1": {"density": 0.1, "threshold_mode": "learned"},
 }
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
@@ -30,6 +30,21 @@ CALL, call_with_hooks = "_compiled_call_impl", attrgetter("_call_impl")
 # The method by which DataParallel copies a module for another device.
 REPLICATE = "_replicate_for_data_parallel"
 view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+
+
+# A number for the backward pass that is under way.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def foreach(operation: str, tensors: Sequence[torch.Tensor], *args: Any) -> Sequence[torch.Tensor]:
+    """Run an operation such as "mul_" on a list of tensors, which on a GPU takes a few launches in all."""
+    return getattr(torch, f"_foreach_{operation}")(tensors, *args) if tensors else []
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a gradient's hook: call back when this pass ends, after DDP has written its averages."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
 
 
 def copy_registries(module: nn.Module) -> None:

@@ -69,14 +69,11 @@ def test_a_sparse_step_stays_on_the_device_and_never_waits(mode, pressure):
     with FakeTensorMode(allow_non_fake_inputs=True):
         move(model)
         optimizer.param_groups[0]["params"][:] = model.parameters()
-        for name, gate in sparse.gates.items():
-            vars(gate).update(
-                {key: faked(value) for key, value in vars(gate).items() if torch.is_tensor(value)}
-            )
-            gate.parameter = model.get_parameter(name)
+        for name, state in sparse.states.items():
+            vars(state).update({key: faked(t) for key, t in vars(state).items() if torch.is_tensor(t)})
+            state.parameter = model.get_parameter(name)
+        sparse._refresh()
         for _ in range(3):
-            for pruner in sparse.pruners.values():
-                pruner.threshold.grad = torch.ones_like(pruner.threshold)
             step(model, optimizer)
         assert sparse.penalty().is_cuda and sparse.steps == 3
 

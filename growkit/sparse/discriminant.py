@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from growkit.sparse.feature_statistics import Statistics, lda, ridge
-from growkit.sparse.gate import State
+from growkit.sparse.state import State
 
 # What the subspace router's log-distances count beside the networks: from all to nothing.
 BLENDS = (math.inf, 100.0, 30.0, 10.0, 0.0)

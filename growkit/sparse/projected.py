@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
 from growkit.pipeline.growth import Growth
+from growkit.plan.change import Change
 from growkit.plan.resizing import Fill, TensorGrowth
 from growkit.sparse import ridge
-from growkit.sparse.gate import Gate, State, along
 from growkit.sparse.growth import Shortage
 from growkit.sparse.sparsegrow import SparseGrow, check_number
+from growkit.sparse.state import ParameterState, State, along
 from growkit.sparse.statistics import estimate_statistics, inputs_of, tracking_norms
+from growkit.torch_private import foreach
 from growkit.trace.example import Example, Examples
 from growkit.trace.restore import restoring
 
@@ -26,8 +28,8 @@ _CONVOLUTIONS = {nn.Conv1d: torch.conv1d, nn.Conv2d: torch.conv2d, nn.Conv3d: to
 _LEAST_DIRECTIONS = 3
 
 
-class Projector(Gate):
-    """Each step ΔW becomes ΔW·(I + C/λ)⁻¹, where C sums the second moments of earlier tasks' inputs.
+class Projector(ParameterState):
+    """A weight whose steps ΔW become ΔW·(I + C/λ)⁻¹, where C sums the second moments of earlier inputs.
 
     It is the step that is projected and not the gradient, so momentum, decay and Adam can't undo it.
     """
@@ -36,43 +38,30 @@ class Projector(Gate):
         super().__init__(parameter)
         self.groups, self.softness = groups, softness
         self.moments: torch.Tensor | None = None
-        self.projection: torch.Tensor | None = None
-        self._anchor = torch.empty_like(parameter)
+        self.projection: Any = None
+        # The weight before a step, and the step: in the weight's shape, and as the rows of each group.
+        room = parameter.new_empty(
+            2, *parameter.shape, dtype=torch.promote_types(parameter.dtype, torch.float32)
+        )
+        self.before, self.step = room
+        self.before_rows, self.step_rows = room.view(2, groups, -1, parameter[0].numel())
         # For the head: what ridge regression needs of all tasks so far.
         self.sums: State = {}
 
     def set_moments(self, moments: torch.Tensor | None) -> None:
-        self.moments = self.projection = moments
+        self.moments = moments
         if moments is not None:
             eye = torch.eye(moments.shape[-1], device=moments.device, dtype=moments.dtype)
-            self.projection = torch.linalg.inv(eye + moments / self.softness).contiguous()
+            self.projection = torch.linalg.inv(eye + moments / self.softness).to(self.step).contiguous()
 
     def free_share(self) -> float:
         return 1.0 if self.projection is None else float(self.projection.diagonal(0, 1, 2).mean())
 
-    def project(self, change: torch.Tensor) -> torch.Tensor:
-        if self.projection is None:
-            return change
-        rows = change.reshape(self.groups, -1, self.projection.shape[-1]).to(self.projection.dtype)
-        with torch.autocast(change.device.type, enabled=False):
-            return (rows @ self.projection).view(change.shape).to(change.dtype)
-
-    def anchor(self) -> None:
-        if self.projection is not None:
-            self._anchor.copy_(self.parameter.detach())
-
-    def restore(self) -> None:
-        if self.projection is not None:
-            weight = self.parameter.detach()
-            torch.add(self._anchor, self.project(weight.sub_(self._anchor)), out=weight)
-        super().restore()
-
     def trained(self) -> torch.Tensor:
-        return self.no_entries()
+        return self.mask(False)
 
-    def inherit(self, old: Gate, growth: TensorGrowth) -> None:
+    def inherit(self, old: Any, growth: TensorGrowth) -> None:
         super().inherit(old, growth)
-        assert isinstance(old, Projector)
         moments, self.sums = old.moments, old.sums and ridge.carried(old.sums, growth)
         if moments is None:
             return
@@ -91,12 +80,8 @@ class Projector(Gate):
         size, moments = self.parameter[0].numel(), state.get("moments")
         shapes = {"gram": (size, size), "targets": (-1, size), "mean": (1, size), "has_new_classes": ()}
         if "ridge_gram" in state:
-            self.sums = {
-                k: state[f"ridge_{k}"].view(shape).to(self.parameter.device) for k, shape in shapes.items()
-            }
-        self.set_moments(
-            None if moments is None else moments.view(-1, size, size).to(self.parameter.device, copy=True)
-        )
+            self.sums = {k: state[f"ridge_{k}"].view(shape) for k, shape in shapes.items()}
+        self.set_moments(None if moments is None else moments.view(-1, size, size))
 
 
 def _patches(layer: Any, x: torch.Tensor) -> torch.Tensor:
@@ -145,21 +130,34 @@ class ProjectedSparseGrow(SparseGrow):
         self.softness, self.min_free = softness, min_free
         super().__init__(model, optimizer, 0.0, literal=literal, seed=seed)
 
-    def make_gate(self, name: str, parameter: nn.Parameter) -> Gate:
+    def new_state(self, name: str, parameter: nn.Parameter) -> ParameterState:
         path, _, leaf = name.rpartition(".")
         layer = self.core.get_submodule(path)
         if leaf == "weight" and isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
             return Projector(parameter, getattr(layer, "groups", 1), self.softness)
-        return Gate(parameter)
+        return ParameterState(parameter)
 
     @property
     def projectors(self) -> dict[str, Projector]:
-        return {name: gate for name, gate in self.gates.items() if isinstance(gate, Projector)}
+        return {name: state for name, state in self.states.items() if isinstance(state, Projector)}
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        for projector in self.projectors.values():
-            projector.anchor()
+        self._projected = [p for p in self.projectors.values() if p.projection is not None]
+        with torch.no_grad():
+            foreach("copy_", [p.before for p in self._projected], [p.parameter for p in self._projected])
         return super()._before_step(optimizer, args, kwargs)
+
+    @torch.no_grad()
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        weights, befores, steps = (
+            [getattr(p, key) for p in self._projected] for key in ("parameter", "before", "step")
+        )
+        foreach("copy_", steps, weights)
+        foreach("sub_", steps, befores)
+        for projector in self._projected:
+            projector.before_rows.baddbmm_(projector.step_rows, projector.projection)
+        foreach("copy_", weights, befores)
+        super()._after_step(optimizer, args, kwargs)
 
     def free(self) -> dict[str, float]:
         return {name: projector.free_share() for name, projector in self.projectors.items()}
@@ -201,7 +199,7 @@ class ProjectedSparseGrow(SparseGrow):
                 projector.set_moments(moments if projector.moments is None else moments + projector.moments)
             elif projector.stepped:
                 # Its layer is never called, as in MultiheadAttention, so only its entries can be gated.
-                projector.freeze(Gate.trained(projector) | projector.preserved)
+                projector.preserve(ParameterState.trained(projector))
         if last and not self.literal:
             self._solve_head(last[0], labelled if len(labelled) == len(batches) else [])
         super().end_task()
@@ -220,26 +218,29 @@ class ProjectedSparseGrow(SparseGrow):
             head.parameter.detach().copy_(ridge.solve(head.sums, bias))
 
     def protected(self) -> list[str]:
-        return list(self.gates) if self.tasks else super().protected()
+        return list(self.states) if self.tasks else super().protected()
 
     def plan(self, example: Examples, channels: int | None, **options: Any) -> Growth:
         if options.get("strategy", "widen") != "widen":
             raise RequestError("a projected model grows by widening only: a new layer would have no subspace")
         return super().plan(example, channels, **options)
 
-    def grow(self, example: Examples, growth: Growth) -> None:
-        """New units are made silent on earlier tasks, which then lose nothing as their outputs learn."""
-        super().grow(example, growth)
+    def _follow(self, change: Change) -> None:
+        """New units are made to output nothing on earlier tasks, which then lose nothing as they learn."""
+        super()._follow(change)
         for name, projector in self.projectors.items():
-            for axis in along(growth.changes[0].tensors.get(name, TensorGrowth()), 0).axes:
-                rows, weight = axis.new_positions(Fill.RANDOM), projector.parameter.detach()
-                weight[rows] = projector.project(weight)[rows]
-        # A norm's shift would make them heard again.
-        norms = tracking_norms(self.core) if self.tasks and not self.literal else []
-        shifts = {id(norm.bias) for norm in norms}
-        for gate in self.gates.values():
-            if id(gate.parameter) in shifts:
-                gate.freeze(~gate.no_entries())
+            for axis in along(change.tensors.get(name, TensorGrowth()), 0).axes:
+                if projector.projection is not None:
+                    rows, weight = axis.new_positions(Fill.RANDOM), projector.parameter.detach()
+                    projector.step.copy_(weight)
+                    weight[rows] = (
+                        (projector.step_rows @ projector.projection).view(weight.shape)[rows].to(weight)
+                    )
+        # A norm's shift would undo that.
+        shifts = {id(norm.bias) for norm in tracking_norms(self.core) if self.tasks and not self.literal}
+        for state in self.states.values():
+            if id(state.parameter) in shifts:
+                state.preserve(True)
 
     def shortages(self) -> dict[str, Shortage]:
         """New inputs are wholly open; enough of them take the layer a little above `min_free`."""

@@ -9,7 +9,7 @@ import torch
 from growkit.apply.tensors import carry_tensor
 from growkit.plan.resizing import TensorGrowth
 from growkit.sparse.feature_statistics import Statistics, ridge
-from growkit.sparse.gate import State, along
+from growkit.sparse.state import State, along
 
 # The logit that is wanted of the right class; the others' is zero.
 _MARGIN = 8.0

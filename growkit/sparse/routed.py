@@ -12,10 +12,10 @@ from growkit.apply.tensors import carry_tensor, seeded
 from growkit.errors import RequestError
 from growkit.pipeline.growth import Growth
 from growkit.plan.resizing import Fill
-from growkit.sparse.gate import State, along, section
 from growkit.sparse.routed_model import FIRST_TASK, FREE, SHARED, RoutedModel, Routes
 from growkit.sparse.router_fit import ROUTERS, RouterFit
 from growkit.sparse.sparsegrow import SparseGrow, check_number
+from growkit.sparse.state import State, along, section
 from growkit.trace.example import Examples
 from growkit.trace.tensors import named_tensors
 
@@ -97,7 +97,7 @@ class RoutedSparseGrow(SparseGrow):
                 "the router needs statistics: pass end_task batches of (inputs, class numbers)"
             )
         routes, task = self.routes, self.tasks
-        trained = self._optimized()
+        trained = self._groups()
         for name, pruner in self.pruners.items():
             if name not in trained or not pruner.parameter.requires_grad:
                 # A layer that the user keeps fixed belongs to every task.
@@ -126,7 +126,6 @@ class RoutedSparseGrow(SparseGrow):
             earlier = self.hidden.get(name, torch.zeros_like(weight))
             self.hidden[name] = torch.where(is_last | (owners == SHARED), weight, earlier)
             weight.masked_fill_(is_last, 0)
-            pruner.freeze(pruner.preserved)
 
     def _draw_free(self) -> None:
         """The next task starts from a fresh network in the free entries, or from the pretrained one."""
@@ -166,8 +165,8 @@ class RoutedSparseGrow(SparseGrow):
                 )
         return growth
 
-    def grow(self, example: Examples, growth: Growth) -> None:
-        super().grow(example, growth)
+    def grow(self, growth: Growth) -> None:
+        super().grow(growth)
         routes = self.routes
         for name, change in growth.changes[0].tensors.items():
             for tensors in (routes.owners, self.hidden):

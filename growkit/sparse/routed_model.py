@@ -12,8 +12,8 @@ from torch.func import functional_call
 
 from growkit.errors import CheckpointError, first_line
 from growkit.sparse.discriminant import choose_tasks, pooled_inputs, scores
-from growkit.sparse.gate import State, section
 from growkit.sparse.router import Router
+from growkit.sparse.state import State, section
 from growkit.sparse.storage import MALFORMED, VERSION, check_version
 from growkit.store.readers import READERS
 from growkit.trace.tensors import named_tensors

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from growkit.sparse.gate import State
+from growkit.sparse.state import State
 
 
 class Router(nn.Module):

@@ -18,9 +18,9 @@ from growkit.sparse.discriminant import (
     with_classes,
 )
 from growkit.sparse.feature_statistics import Statistics
-from growkit.sparse.gate import State, section
 from growkit.sparse.routed_model import RoutedModel, Routes
 from growkit.sparse.router import extended
+from growkit.sparse.state import State, section
 
 Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
 ROUTERS = {"auto": BLENDS, "subspace": (math.inf,), "networks": (0.0,), "both": BLENDS[1:-1]}

@@ -3,9 +3,9 @@
 import math
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from numbers import Real
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,23 +16,30 @@ from growkit.apply.copying import copy_with
 from growkit.apply.tensors import seeded
 from growkit.errors import RequestError
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.growth import Growth
+from growkit.pipeline.growth import Growth, commit, prepare
 from growkit.plan.change import Change
+from growkit.plan.patterns import matching
 from growkit.reporting.report import Report
 from growkit.sparse import storage
-from growkit.sparse.freezing import Freezer
-from growkit.sparse.gate import Gate, State
-from growkit.sparse.growth import Shortage, apply_growth, expand_full_layers, plan_growth, short_of_weights
-from growkit.sparse.pruner import Pruner, unit_axis
+from growkit.sparse.frozen import FrozenEntries
+from growkit.sparse.growth import Shortage, expand_full_layers
+from growkit.sparse.pruner import Pruner, largest, unit_axis
+from growkit.sparse.state import ParameterState, State, section
 from growkit.sparse.statistics import (
     bound_gradients,
     estimate_statistics,
-    tame_dead_channels,
-    thaw_statistics,
+    keep_statistics,
+    reset_zero_variances,
+    tracking_norms,
 )
 from growkit.sparse.thresholds import Thresholds
+from growkit.steps._flags import steps_from
 from growkit.trace.example import Examples
 
+# With a target density, the thresholds are set again after this many steps.
+_PRUNE_EVERY = 50
+# Weights are pruned together up to this many entries, which bounds the memory that a step borrows.
+_BATCH_ENTRIES = 2**25
 _PAPER_ALPHA = 1e-4
 
 
@@ -40,12 +47,6 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf) -> N
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
         bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise RequestError(f"{name} must be a number {bounds}; got {value!r}")
-
-
-def _of_part(path: str) -> Any:
-    """An attribute that lives in one of the parts."""
-    part, name = path.split(".")
-    return property(attrgetter(path), lambda self, value: setattr(getattr(self, part), name, value))
 
 
 class SparseGrow:
@@ -59,20 +60,11 @@ class SparseGrow:
         density: Instead of `alpha`, the share of a layer's weights that a task keeps; more in small ones.
         ramp_steps: With `density`, the optimizer steps over which a task gets there.
         threshold_mode: "ramp" overwrites pruned weights; "learned" only masks them, and the loss moves
-            the thresholds. `reading` is another name for it.
+            the thresholds.
         freeze_statistics: Once anything is preserved, BatchNorm uses and keeps its running statistics.
         literal: The paper's method as written, without the changes for small layers and BatchNorm.
         seed: For growth, and for units that are drawn again.
     """
-
-    alpha: float = _of_part("_thresholds.alpha")
-    density: float | None = _of_part("_thresholds.density")
-    ramp_steps: int = _of_part("_thresholds.ramp_steps")
-    threshold_mode = reading = _of_part("_thresholds.mode")
-    literal: bool = _of_part("_thresholds.uniform")
-    gates: dict[str, Gate] = _of_part("_freezer.gates")
-    pruners: dict[str, Pruner] = _of_part("_freezer.pruners")
-    has_frozen_statistics: bool = _of_part("_freezer.has_frozen_statistics")
 
     def __init__(
         self,
@@ -82,16 +74,15 @@ class SparseGrow:
         *,
         density: float | None = None,
         ramp_steps: int = 500,
-        threshold_mode: str | None = None,
-        reading: str = "ramp",
+        threshold_mode: str = "ramp",
         freeze_statistics: bool = True,
         literal: bool = False,
         seed: int = 0,
     ) -> None:
         if alpha is not None and density is not None:
             raise RequestError("give alpha or density, not both")
-        if (mode := threshold_mode or reading) not in ("ramp", "learned"):
-            raise RequestError(f"unknown threshold mode {mode!r}; choose from ramp, learned")
+        if threshold_mode not in ("ramp", "learned"):
+            raise RequestError(f"unknown threshold mode {threshold_mode!r}; choose from ramp, learned")
         if not isinstance(optimizer, Optimizer):
             raise RequestError(f"the optimizer must be a torch optimizer, not {type(optimizer).__name__}")
         alpha = 0.0 if density is not None else _PAPER_ALPHA if alpha is None else alpha
@@ -100,17 +91,24 @@ class SparseGrow:
         if density is not None:
             check_number("density", density, 1e-6, 1)
         self.model, self.optimizer, self.core = model, optimizer, core_of(model)
-        if not self._optimized():
+        if not self._groups():
             raise RequestError(
                 "the optimizer holds none of this model's parameters; make it from model.parameters()"
             )
         if any(parameter.is_complex() for parameter in self.core.parameters()):
             raise RequestError("complex parameters have no magnitude order to prune by")
-        self._thresholds = Thresholds(alpha, density, ramp_steps, mode, uniform=literal)
-        self.freezes_statistics, self.seed = freeze_statistics, seed
+        self.alpha, self.density, self.ramp_steps, self.threshold_mode = (
+            alpha,
+            density,
+            ramp_steps,
+            threshold_mode,
+        )
+        self.freezes_statistics, self.literal, self.seed = freeze_statistics, literal, seed
         # Finished tasks, steps in this one, and the step at which the model last grew.
         self.tasks = self.steps = self.grown_at = 0
-        self._freezer = Freezer(self.core, self.make_gate)
+        self.states = {name: self.new_state(name, p) for name, p in self.core.named_parameters()}
+        self._frozen = FrozenEntries(self.core, {})
+        self._refresh()
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -119,12 +117,12 @@ class SparseGrow:
     @property
     def preserved(self) -> dict[str, torch.Tensor]:
         """For each parameter, the entries that no longer change."""
-        return {name: gate.preserved.clone() for name, gate in self.gates.items()}
+        return {name: state.preserved.clone() for name, state in self.states.items()}
 
     @property
     def thresholds(self) -> dict[str, torch.Tensor]:
         """For each pruned weight, one threshold an output unit."""
-        return {name: pruner.threshold.detach().flatten().clone() for name, pruner in self.pruners.items()}
+        return {name: pruner.threshold.clone() for name, pruner in self.pruners.items()}
 
     def keep_ratio(self) -> float:
         """The share of the prunable weights that is in use, by this task or an earlier one."""
@@ -139,7 +137,8 @@ class SparseGrow:
         """α·Σ exp(−t), to add to the loss. Zero with a target density."""
         if not self.alpha or not self.pruners:
             return next(self.core.parameters()).new_zeros(())
-        return self._thresholds.penalty(self.pruners.values())
+        thresholds = torch.cat([pruner.threshold for pruner in self.pruners.values()])
+        return self._penalty_factor * thresholds.neg_().exp_().sum().mul_(self.alpha)
 
     def preserve(self, density: float = 1.0, *, skip: str | Sequence[str] = ()) -> None:
         """Keep what a pretrained model knows: every weight, or the largest `density` of each layer's.
@@ -147,10 +146,17 @@ class SparseGrow:
         `skip` has glob patterns of layers that stay free, such as a new head.
         """
         check_number("density", density, 0, 1)
-        patterns = [skip] if isinstance(skip, str) else skip
-        for name, kept in self._freezer.prune_pretrained(density, patterns).items():
-            self._preserve(name, kept)
-        self._settle()
+        layers = {name: name.rpartition(".")[0] for name in self.states}
+        skipped = matching([skip] if isinstance(skip, str) else skip, layers.values())
+        for name, state in self.states.items():
+            if layers[name] not in skipped:
+                kept = pretrained = ~state.mask(state.untrained)
+                if name in self.pruners and density < 1:
+                    weight = state.parameter.detach()
+                    kept = largest(weight.abs() * pretrained, round(density * int(pretrained.sum())))
+                    weight.masked_fill_(pretrained & ~kept & ~state.preserved, 0)
+                self._preserve(name, kept)
+        self._refresh()
 
     def end_task(self, batches: Iterable[Any] | None = None) -> None:
         """Preserve what this task trained and kept, and start the thresholds again.
@@ -158,19 +164,29 @@ class SparseGrow:
         `batches` gives inputs, or (inputs, labels), of the task. With BatchNorm, pass a thousand or so
         inputs: its statistics are then estimated again, for the pruned weights.
         """
-        self._thresholds.finish(self.pruners.values(), self.steps)
+        if self.density is not None and self.steps:
+            if self.steps < self.ramp_steps:
+                warnings.warn(
+                    f"the task took {self.steps} steps and ramp_steps is {self.ramp_steps}, so its weights "
+                    "are cut to the density at once; lower ramp_steps",
+                    stacklevel=2,
+                )
+            with torch.no_grad(), self._frozen.guarding():
+                self._aim(1, float(self.steps > self.grown_at))
+                for batch in self._batches():
+                    batch.apply()
         if self.steps and not (self.literal or self.has_frozen_statistics):
             estimate_statistics(self.core, () if batches is None else batches)
             if self.freezes_statistics:
-                tame_dead_channels(self.core)
+                reset_zero_variances(self.core)
         # A model that comes trained and ends its first task at once is kept as it is.
-        is_pretrained = not (self.tasks or self.steps or self._freezer.protected())
-        for name, gate in self.gates.items():
-            gate.stepped |= is_pretrained
-            self._preserve(name, gate.trained())
-            gate.stepped = False
+        is_pretrained = not (self.tasks or self.steps or self.protected())
+        for name, state in self.states.items():
+            state.stepped |= is_pretrained
+            self._preserve(name, state.trained())
+            state.stepped = False
         self.tasks, self.steps, self.grown_at = self.tasks + 1, 0, 0
-        self._settle()
+        self._refresh()
 
     def expand(self, example_inputs: Any, channels: int | None = None, **options: Any) -> Report:
         """Grow the model, optimizer, masks and thresholds in place, between tasks or within one.
@@ -178,9 +194,7 @@ class SparseGrow:
         Takes the options of `growkit.expand` that say what grows and how. A group whose growth would
         rewrite a preserved value is held. Returns the report.
         """
-        example = Examples.of(example_inputs)
-        growth = self.plan(example, channels, **options)
-        self.grow(example, growth)
+        self.grow(growth := self.plan(Examples.of(example_inputs), channels, **options))
         return growth.report
 
     def auto_expand(self, example_inputs: Any, max_parameters: int | None = None) -> list[Report]:
@@ -195,13 +209,15 @@ class SparseGrow:
     def export(self) -> nn.Module:
         """A plain copy of the model, which needs no growkit state and trains like any other."""
         plain = copy_with(self.core, {})
-        thaw_statistics(plain)
+        keep_statistics(plain, [])
         plain.zero_grad()
         return plain
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Weights, growth, masks and thresholds in one file, which `growkit.load` reads as a model too."""
-        storage.save(self, path)
+        from growkit.sources.saving import write_checkpoint
+
+        write_checkpoint(self.core, path, *self.state())
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Continue from a saved state. The model must be at its original size; optimizer state is dropped."""
@@ -211,39 +227,108 @@ class SparseGrow:
         """Remove every hook. The model and the optimizer are then plain again, and nothing is frozen."""
         for hook in self._hooks:
             hook.remove()
-        self._freezer.release()
+        self._frozen.close()
+        keep_statistics(self.core, [])
 
     # What follows connects the parts; the variants override some of it.
 
-    def _optimized(self) -> set[str]:
-        known = {id(p) for group in self.optimizer.param_groups for p in group["params"]}
-        return {name for name, p in self.core.named_parameters() if id(p) in known}
+    def new_state(self, name: str, parameter: nn.Parameter) -> ParameterState:
+        """Make the state of a parameter that no task has used."""
+        if (axis := unit_axis(self.core, name, parameter)) is None:
+            return ParameterState(parameter)
+        return Pruner(parameter, axis, self.threshold_mode == "learned")
 
-    def make_gate(self, name: str, parameter: nn.Parameter) -> Gate:
-        axis = unit_axis(self.core, name, parameter)
-        return Gate(parameter) if axis is None else Pruner(parameter, axis, self.threshold_mode == "learned")
+    def _refresh(self) -> None:
+        """Make what a step works with from the states, after any change to them."""
+        self.pruners = {name: state for name, state in self.states.items() if isinstance(state, Pruner)}
+        masks = {name: state.preserved for name, state in self.states.items() if state.preserved_count}
+        self._frozen.close()
+        self._frozen = FrozenEntries(self.core, masks, batched=True)
+        norms = tracking_norms(self.core) if self.freezes_statistics and (self.tasks or masks) else []
+        keep_statistics(self.core, norms)
+        self.has_frozen_statistics = bool(norms)
+        self._batched: dict[str, int] = {}
+        self._thresholds: list[Thresholds] = []
+        # It gets a gradient if the penalty is part of the loss.
+        self._penalty_factor = next(self.core.parameters()).new_ones((), dtype=torch.float32).requires_grad_()
 
-    def attach(self, change: Change | None = None) -> None:
-        self._freezer.attach(change)
+    def _groups(self) -> dict[str, int]:
+        """For each parameter that the optimizer has, the number of its group."""
+        groups = {id(p): n for n, group in enumerate(self.optimizer.param_groups) for p in group["params"]}
+        return {name: groups[id(p)] for name, p in self.core.named_parameters() if id(p) in groups}
+
+    def _batches(self) -> list[Thresholds]:
+        """The thresholds of the weights that this task trains."""
+        groups = {
+            name: n
+            for name, n in self._groups().items()
+            if name in self.pruners and self.states[name].stepped
+        }
+        if groups != self._batched:
+            alike, entries = defaultdict(list), 0
+            for name, group in groups.items():
+                entries += (weight := self.pruners[name].parameter).numel()
+                alike[group, weight.device, weight.dtype, entries // _BATCH_ENTRIES].append(
+                    self.pruners[name]
+                )
+            self._batched, self._thresholds = groups, [Thresholds(own, key[0]) for key, own in alike.items()]
+        return self._thresholds
 
     def _preserve(self, name: str, entries: torch.Tensor) -> None:
-        self.gates[name].preserve(entries)
-
-    def _settle(self) -> None:
-        has_past = bool(self.tasks or self._freezer.protected())
-        self._freezer.freeze_statistics(self.freezes_statistics and has_past)
+        self.states[name].preserve(entries)
 
     def protected(self) -> list[str]:
-        return self._freezer.protected()
+        """The tensors whose old values a growth may not rewrite."""
+        return [name for name, state in self.states.items() if state.preserved_count]
 
     def plan(self, example: Examples, channels: int | None, **options: Any) -> Growth:
-        return plan_growth(self, example, channels, {"seed": self.seed, **options})
+        """Prepare a growth, which changes nothing yet."""
+        if unknown := options.keys() & {"labels", "batches", "loss", "blocks", "where"}:
+            raise RequestError(f"expand has no option {', '.join(sorted(unknown))}")
+        steps = steps_from(channels=channels, **{"seed": self.seed, **options})
+        return prepare(self.core, steps, example, inplace=True, protect=self.protected())
 
-    def grow(self, example: Examples, growth: Growth) -> None:
-        apply_growth(self, example, growth)
+    def grow(self, growth: Growth) -> None:
+        """Put a planned growth into effect."""
+        for module in self.model.modules():
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                # New rows are calibrated on the example, and each rank has its own.
+                for tensor in growth.proofs[0].tensors.values():
+                    torch.distributed.broadcast(tensor, group=module.process_group, group_src=0)
+        commit(self.model, growth, self.optimizer)
+        self._follow(growth.changes[0])
+        self.grown_at = self.steps
+        self._refresh()
+
+    def _follow(self, change: Change) -> None:
+        """Take what is kept beside the model through a change of it."""
+        old, self.states = self.states, {}
+        for name, parameter in self.core.named_parameters():
+            is_same = name in old and name not in change.tensors
+            state = self.states[name] = old[name] if is_same else self.new_state(name, parameter)
+            state.parameter = parameter
+            if name in change.tensors:
+                state.inherit(old[name], change.tensors[name])
+            elif not is_same:
+                state.untrained = state.mask(True)
+
+    def _budget(self, pruner: Pruner) -> int:
+        """The weights that a task keeps in a layer, or with `alpha` those that a task has kept so far."""
+        if self.density is None:
+            return pruner.preserved_count // max(self.tasks, 1)
+        return pruner.budget(self.density, has_floor=not self.literal)
 
     def shortages(self) -> dict[str, Shortage]:
-        return short_of_weights(self, self._thresholds)
+        """The layers without twice the free weights that the next task is expected to keep."""
+        return {
+            name: Shortage((pruner.axis, 1 - pruner.axis), missing / pruner.parameter.numel())
+            for name, pruner in self.pruners.items()
+            if (missing := 2 * self._budget(pruner) - pruner.free_count) > 0
+        }
+
+    @property
+    def _learns_thresholds(self) -> bool:
+        return self.threshold_mode == "learned" and self.density is None
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         # `args` starts with the optimizer itself.
@@ -259,51 +344,79 @@ class SparseGrow:
 
         return args[:1], {**kwargs, "closure": closure_then_read}
 
+    @torch.no_grad()
     def _read_gradients(self) -> None:
-        for gate in self.gates.values():
-            if gate.parameter.grad is not None:
-                gate.stepped = True
+        for state in self.states.values():
+            state.stepped |= state.parameter.grad is not None
         if self.has_frozen_statistics and not self.literal:
             bound_gradients(self.optimizer)
-        self._thresholds.read_gradients(self.pruners.values(), self.optimizer)
+        for batch in self._batches() if self._learns_thresholds else ():
+            # A GradScaler leaves unscaling, and skipping a step that overflowed, to a fused optimizer.
+            batch.read_gradient(getattr(self.optimizer, "grad_scale", None))
 
+    @torch.no_grad()
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        """Tensor operations alone, with no look at their values, so that a CUDA graph can hold them."""
-        self._thresholds.update(self.pruners.values(), optimizer)
-        for gate in self.gates.values():
-            gate.restore()
-        self._thresholds.reset_empty_layers(self.pruners.values())
+        """Move the thresholds and prune. It looks at no tensor's value, so that a CUDA graph can hold it."""
+        alpha, self._penalty_factor.grad = self.alpha * (self._penalty_factor.grad is not None), None
+        for batch in self._batches():
+            if self.density is None:
+                batch.update(
+                    alpha, optimizer.param_groups[batch.group], getattr(optimizer, "found_inf", None)
+                )
+            batch.apply(resets=self._learns_thresholds)
+        self._frozen.put_back()
         if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             self.count_step()
 
+    @torch.no_grad()
     def count_step(self) -> None:
-        """The part of a step that depends on its number. Call it after each replay of a captured step."""
+        """Do the part of a step that depends on its number. Call it after each replay of a captured step."""
         self.steps += 1
-        if self.steps == 1 and self._freezer.protected():
+        if self.steps == 1 and self._frozen.slots and self.pruners:
             self._begin_later_task()
-        for gate in self.gates.values():
-            if gate.untrained is not None and gate.parameter.grad is not None:
-                gate.untrained = None
-        self._thresholds.follow_schedule(self.pruners.values(), self.steps, self.grown_at)
+        for state in self.states.values():
+            if state.parameter.grad is not None:
+                state.untrained = None
+        if self.density is not None and self.steps % min(_PRUNE_EVERY, math.ceil(self.ramp_steps / 10)) == 0:
+            self._aim(self.steps / self.ramp_steps, (self.steps - self.grown_at) / self.ramp_steps)
+
+    def _aim(self, progress: float, young_progress: float) -> None:
+        for batch in self._batches():
+            batch.aim([self._budget(pruner) for pruner in batch.pruners], progress, young_progress)
 
     def _begin_later_task(self) -> None:
         # The head's empty rows are classes still to come, and get gradient when they do.
         for name, pruner in list(self.pruners.items())[:-1]:
             if pruner.stepped:
                 pruner.redraw_dead_units(seeded(self.seed, name, self.tasks))
-        if self.pruners and max(self.free().values()) < 0.005:
+        if max(self.free().values()) < 0.005:
             warnings.warn(
                 "almost no weight is free for this task; raise alpha, set a density, or expand", stacklevel=2
             )
 
     def state(self) -> tuple[State, dict[str, Any]]:
         """What a checkpoint holds beside the model: tensors, and notes for its metadata."""
-        return storage.gate_state(self)
+        extras = {
+            f"sparse/{name}/{k}": v for name, own in self.states.items() for k, v in own.state().items()
+        }
+        notes = {
+            "version": storage.VERSION,
+            "kind": type(self).__name__,
+            "literal": self.literal,
+            "counts": [self.tasks, self.steps, self.grown_at],
+            "shapes": {name: list(state.parameter.shape) for name, state in self.states.items()},
+        }
+        return extras, {"sparse": notes}
 
     def check_state(self, extras: State, notes: dict[str, Any]) -> None:
         """Raise if what a variant has added to the state is damaged."""
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
         """Take up a `state()`, over a model that has its growth and weights already."""
-        storage.load_gate_state(self, extras, notes)
-        self._settle()
+        # Version 1 has no such note, and follows the paper to the letter.
+        self.literal = bool(notes["sparse"].get("literal", True))
+        self.tasks, self.steps, self.grown_at = map(int, notes["sparse"]["counts"])
+        self.states = {name: self.new_state(name, p) for name, p in self.core.named_parameters()}
+        for name, state in self.states.items():
+            state.load(section(extras, f"sparse/{name}", state.parameter.device))
+        self._refresh()

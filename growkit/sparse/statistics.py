@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from growkit.torch_private import pre_hooks_of
+from growkit.torch_private import foreach, pre_hooks_of
 from growkit.trace.example import Example
 from growkit.trace.restore import restoring
 
@@ -18,6 +18,7 @@ _TRUST_RATIO = 0.03
 
 
 def _use_running_statistics(module: nn.Module, args: Any) -> None:
+    """A forward hook. Pickled models refer to it by this name."""
     module.training = False
 
 
@@ -26,18 +27,14 @@ def tracking_norms(model: nn.Module) -> list[Any]:
 
 
 def keep_statistics(model: nn.Module, norms: Iterable[nn.Module]) -> None:
-    """These norms, and no others of the model, train as they predict, whatever `model.train()` says."""
-    thaw_statistics(model)
-    for module in norms:
-        module.register_forward_pre_hook(_use_running_statistics)
-
-
-def thaw_statistics(model: nn.Module) -> None:
+    """Make these norms, and no others of the model, train as they predict, whatever `model.train()` says."""
     for module in tracking_norms(model):
         hooks = pre_hooks_of(module)
         for key in [key for key, hook in hooks.items() if hook is _use_running_statistics]:
             del hooks[key]
             module.training = model.training
+    for module in norms:
+        module.register_forward_pre_hook(_use_running_statistics)
 
 
 def inputs_of(batch: Any) -> Any:
@@ -61,7 +58,7 @@ def _shuffled(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 def estimate_statistics(model: nn.Module, batches: Iterable[Any]) -> None:
-    """The running ones describe the denser network of earlier steps. A fixed norm keeps its own."""
+    """Estimate the running statistics for the pruned weights. A norm that doesn't train keeps its own."""
     norms = [norm for norm in tracking_norms(model) if norm.weight is None or norm.weight.requires_grad]
     if not norms:
         return
@@ -77,10 +74,10 @@ def estimate_statistics(model: nn.Module, batches: Iterable[Any]) -> None:
         norm.running_var.copy_(variance)
 
 
-def tame_dead_channels(model: nn.Module) -> None:
-    """A channel without weights has no variance, so it would multiply those that it gets later by 1/√ε.
+def reset_zero_variances(model: nn.Module) -> None:
+    """Give each channel that has no variance, since it has no weights, the median variance of its norm.
 
-    Its input equals its mean, so its output is the same under the layer's usual variance.
+    It would multiply the weights that it gets later by 1/√ε. Its input equals its mean, so its output stays.
     """
     for norm in tracking_norms(model):
         is_dead = norm.running_var < norm.eps / 100
@@ -88,10 +85,15 @@ def tame_dead_channels(model: nn.Module) -> None:
         norm.running_var.masked_fill_(is_dead, float(alive.median()) if len(alive) else 1.0)
 
 
-def bound_gradients(optimizer: Optimizer) -> None:
-    """Frozen norms no longer undo a shift of a layer's output, which then grows from layer to layer.
+def _norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(foreach("norm", tensors)).norm()
 
-    A rate that suited the first task diverges on the second. Adam's steps are bounded as they are.
+
+def bound_gradients(optimizer: Optimizer) -> None:
+    """Scale the gradients so that a step moves the weights by a small share of their norm at most.
+
+    Frozen norms don't undo a shift of a layer's output, which then grows from layer to layer, so a rate that
+    suited the first task diverges on the second. Adam's steps are bounded as they are.
     """
     groups = [group for group in optimizer.param_groups if "betas" not in group]
     reaches, weights, gradients = [], [], []
@@ -99,13 +101,12 @@ def bound_gradients(optimizer: Optimizer) -> None:
         trained = [p for p in group["params"] if p.grad is not None and not p.grad.is_sparse]
         if trained:
             own = [p.grad for p in trained]
-            reaches.append(nn.utils.get_total_norm(own) * group["lr"] / (1 - group.get("momentum", 0)))
-            weights += [p.detach() for p in trained if p.ndim > 1]
+            reaches.append(_norm(own) * group["lr"] / (1 - group.get("momentum", 0)))
+            weights += [p for p in trained if p.ndim > 1]
             gradients += own
     if weights:
         reach, loss_scale = torch.stack(reaches).norm(), getattr(optimizer, "grad_scale", None)
-        allowed = _TRUST_RATIO * nn.utils.get_total_norm(weights) * (1 if loss_scale is None else loss_scale)
+        allowed = _TRUST_RATIO * _norm(weights) * (1 if loss_scale is None else loss_scale)
         # Weights that are all zero, as a new head's, set no scale.
         factor = torch.where(allowed > 0, allowed / reach, 1).clamp(max=1).reshape(())
-        for gradient in gradients:
-            gradient.mul_(factor)
+        foreach("mul_", gradients, factor)

@@ -1,9 +1,8 @@
-"""The state of a SparseGrow, as extra tensors and notes in a model's checkpoint."""
+"""Check and load the state of a SparseGrow: extra tensors and notes in a model's checkpoint."""
 
 from __future__ import annotations
 
 import os
-from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,8 +12,7 @@ from growkit.apply.optimizer import carry_optimizer
 from growkit.errors import CheckpointError, first_line
 from growkit.integrations.wrappers import refresh_wrappers
 from growkit.plan.resizing import Resizing
-from growkit.sparse.bits import unpack
-from growkit.sparse.gate import State
+from growkit.sparse.state import State, section, unpack
 
 if TYPE_CHECKING:
     from growkit.sparse.sparsegrow import SparseGrow
@@ -30,49 +28,12 @@ def check_version(found: Any, what: str) -> None:
         )
 
 
-def gate_state(sparse: SparseGrow) -> tuple[State, dict[str, Any]]:
-    extras = {f"sparse/{name}/{k}": v for name, gate in sparse.gates.items() for k, v in gate.state().items()}
-    notes = {
-        "version": VERSION,
-        "kind": type(sparse).__name__,
-        "literal": sparse.literal,
-        "counts": [sparse.tasks, sparse.steps, sparse.grown_at],
-        "shapes": {name: list(gate.parameter.shape) for name, gate in sparse.gates.items()},
-    }
-    return extras, {"sparse": notes}
-
-
-def _by_parameter(extras: State) -> dict[str, State]:
-    states: dict[str, State] = defaultdict(dict)
-    for key, tensor in extras.items():
-        if key.startswith("sparse/"):
-            name, _, part = key.removeprefix("sparse/").rpartition("/")
-            states[name][part] = tensor
-    return states
-
-
-def load_gate_state(sparse: SparseGrow, extras: State, notes: dict[str, Any]) -> None:
-    # Version 1 knew no other way.
-    sparse.literal = bool(notes["sparse"].get("literal", True))
-    sparse.attach()
-    states = _by_parameter(extras)
-    for name, gate in sparse.gates.items():
-        gate.load(states[name])
-    sparse.tasks, sparse.steps, sparse.grown_at = map(int, notes["sparse"]["counts"])
-
-
-def save(sparse: SparseGrow, path: str | os.PathLike[str]) -> None:
-    from growkit.sources.saving import write_checkpoint
-
-    write_checkpoint(sparse.core, path, *sparse.state())
-
-
 def _check(sparse: SparseGrow, path: str | os.PathLike[str], extras: State, notes: dict[str, Any]) -> None:
     """Try the state on stand-ins, so that a bad file is refused before the model changes."""
     if "sparse" not in notes:
         raise CheckpointError(f"{path} holds a model but no SparseGrow state; read it with growkit.load")
     try:
-        saved, states, own = notes["sparse"], _by_parameter(extras), type(sparse).__name__
+        saved, own = notes["sparse"], type(sparse).__name__
         check_version(saved["version"], "SparseGrow state")
         if saved["kind"] != own:
             raise CheckpointError(
@@ -80,16 +41,17 @@ def _check(sparse: SparseGrow, path: str | os.PathLike[str], extras: State, note
                 "load it with the class that saved it"
             )
         _, _, _ = map(int, saved["counts"])
-        if missing := sparse.gates.keys() - saved["shapes"].keys():
+        if missing := sparse.states.keys() - saved["shapes"].keys():
             raise CheckpointError(
                 f"{path} is for another model: it has no mask for {min(missing)}; "
                 "load the model that was saved with it"
             )
         sparse.check_state(extras, notes)
         for name, shape in saved["shapes"].items():
-            unpack(states[name]["preserved"], shape)
-            if name in sparse.gates:
-                sparse.make_gate(name, nn.Parameter(torch.zeros(shape))).load(states[name])
+            state = section(extras, f"sparse/{name}", torch.device("cpu"))
+            unpack(state["preserved"], shape)
+            if name in sparse.states:
+                sparse.new_state(name, nn.Parameter(torch.zeros(shape))).load(state)
     except MALFORMED as error:
         raise CheckpointError(f"the SparseGrow state in {path} is damaged ({first_line(error)})") from error
 

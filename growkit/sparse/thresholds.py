@@ -1,75 +1,170 @@
-"""How the pruning thresholds move: by the gradient of a penalty, or on a schedule to a target density."""
+"""Move the pruning thresholds of many weights and apply them, in a fixed number of operations."""
 
-import math
-import warnings
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
-from growkit.sparse.pruner import Pruner
-
-# With a target density, the thresholds are set again after this many steps.
-_PRUNE_EVERY = 50
+from growkit.sparse.pruner import Pruner, ascending
+from growkit.torch_private import foreach
 
 
-@dataclass
+def surrogate_gradient(x: torch.Tensor) -> torch.Tensor:
+    """The mask's surrogate derivative: 2 − 4|x| up to 0.4, then 0.4 up to 1. Overwrites x."""
+    # Capping |x| at 0.4 gives the plateau; sending |x| > 1 to 0.5 gives the zero.
+    beyond = torch.gt(x.abs_(), 1, out=torch.empty_like(x))
+    return x.clamp_(max=0.4).add_(beyond, alpha=0.1).mul_(-4).add_(2)
+
+
+class _Vector:
+    """A value for every entry of some weights, unit after unit, with a view in the shape of each weight."""
+
+    def __init__(self, pruners: Sequence[Pruner], values: Sequence[torch.Tensor] = ()) -> None:
+        sizes = [pruner.parameter.numel() for pruner in pruners]
+        self.all, self.views = pruners[0].parameter.new_zeros(sum(sizes)), []
+        for pruner, part in zip(pruners, self.all.split(sizes), strict=True):
+            # In the weight's own layout, such as channels last, as far as the units come first.
+            like = pruner.parameter.movedim(pruner.axis, 0)
+            order = [0, *sorted(range(1, like.ndim), key=like.stride, reverse=True)]
+            view = part.view([like.shape[axis] for axis in order]).movedim(list(range(like.ndim)), order)
+            self.views.append(view.movedim(0, pruner.axis))
+        if values:
+            self.read(values)
+
+    def read(self, values: Sequence[torch.Tensor]) -> torch.Tensor:
+        foreach("copy_", self.views, values)
+        return self.all
+
+
 class Thresholds:
-    alpha: float
-    density: float | None
-    ramp_steps: int
-    mode: str
-    # One density for every layer, however small.
-    uniform: bool
+    """The pruners of one device, dtype and optimizer group, with their tensors laid end to end.
 
-    def budget(self, pruner: Pruner) -> int:
-        """The weights that a task may keep in this layer."""
-        assert self.density is not None
-        return max(1 if self.uniform else pruner.least_budget(), round(self.density * pruner.first_size), 1)
+    From then on each pruner's thresholds and shadow are views of the vectors here. No method reads a value
+    on the device, and all need `torch.no_grad()`. The caller puts back the preserved entries that they mask.
+    """
 
-    @property
-    def are_learned(self) -> bool:
-        return self.mode == "learned" and self.density is None
+    def __init__(self, pruners: Sequence[Pruner], group: int) -> None:
+        self.pruners, self.group, self.weights = pruners, group, [pruner.parameter for pruner in pruners]
+        self.threshold, self.velocity, self.young_threshold = map(
+            self._join, ("threshold", "velocity", "young_threshold")
+        )
+        self.loss_gradient = torch.zeros_like(self.threshold)
+        # Room for the weights, their gradients or their mask.
+        self.values = _Vector(pruners)
+        self._columns = [p.threshold.view(-1, *[1] * (p.parameter.ndim - 1 - p.axis)) for p in pruners]
+        self.free = _Vector(pruners, [~pruner.preserved for pruner in pruners]).all
+        self.young_counts = [0 if pruner.young is None else int(pruner.young.sum()) for pruner in pruners]
+        self.young = (
+            _Vector(pruners, [p.mask(p.young) for p in pruners]).all if any(self.young_counts) else None
+        )
+        self.shadow = None
+        if shadows := [pruner.shadow for pruner in pruners if pruner.shadow is not None]:
+            self.shadow = _Vector(pruners, shadows)
+            for pruner, view in zip(pruners, self.shadow.views, strict=True):
+                pruner.shadow = view
+        self.layer_of_unit = self._on_device([n for n, p in enumerate(pruners) for _ in range(p.units)])
+        self.fan_ins = self._on_device([p.parameter.numel() // p.units for p in pruners])[self.layer_of_unit]
+        self.least_kept = self._on_device([pruner.free_count // 100 for pruner in pruners])
 
-    def penalty(self, pruners: Collection[Pruner]) -> torch.Tensor:
-        return torch.cat([pruner.threshold.flatten() for pruner in pruners]).neg().exp().sum() * self.alpha
+    def _join(self, key: str) -> torch.Tensor:
+        joined = torch.cat([getattr(pruner, key) for pruner in self.pruners])
+        for pruner, part in zip(self.pruners, joined.split([p.units for p in self.pruners]), strict=True):
+            setattr(pruner, key, part)
+        return joined
 
-    def read_gradients(self, pruners: Collection[Pruner], optimizer: Optimizer) -> None:
-        # A GradScaler leaves unscaling, and skipping a step that overflowed, to a fused optimizer.
-        for pruner in pruners if self.are_learned else ():
-            pruner.read_gradient(getattr(optimizer, "grad_scale", None))
+    def _on_device(self, numbers: list[Any]) -> torch.Tensor:
+        return torch.tensor(numbers).to(self.threshold.device, non_blocking=True)
 
-    def update(self, pruners: Collection[Pruner], optimizer: Optimizer) -> None:
-        if self.density is None:
-            groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-            overflow = getattr(optimizer, "found_inf", None)
-            for pruner in pruners:
-                if pruner.stepped and (group := groups.get(id(pruner.parameter))):
-                    momentum = group.get("momentum", group.get("betas", (0.0,))[0])
-                    pruner.update_threshold(self.alpha, group["lr"], momentum, overflow)
+    def _by_entry(self, by_unit: torch.Tensor) -> torch.Tensor:
+        return by_unit.repeat_interleave(self.fan_ins, output_size=len(self.free))
 
-    def reset_empty_layers(self, pruners: Collection[Pruner]) -> None:
-        for pruner in pruners if self.are_learned else ():
-            if pruner.stepped:
-                pruner.reset_if_empty()
+    def _margins(self) -> torch.Tensor:
+        """Replace each weight in `values` by the distance of its magnitude above its threshold."""
+        magnitudes = self.values.all.abs_()
+        if magnitudes.is_cpu and self.young is None:
+            # Broadcasting is much faster on a CPU, but on a GPU it would launch a kernel for each layer.
+            foreach("sub_", self.values.views, self._columns)
+            return magnitudes
+        bars = self._by_entry(self.threshold)
+        if self.young is not None:
+            bars.lerp_(self._by_entry(self.young_threshold), self.young.to(bars))
+        return magnitudes.sub_(bars)
 
-    def follow_schedule(self, pruners: Collection[Pruner], steps: int, grown_at: int) -> None:
-        if self.density is not None and steps % min(_PRUNE_EVERY, math.ceil(self.ramp_steps / 10)) == 0:
-            for pruner in pruners:
-                pruner.prune_to(
-                    self.budget(pruner), steps / self.ramp_steps, (steps - grown_at) / self.ramp_steps
-                )
+    def _latent(self) -> torch.Tensor:
+        """The weights before the mask."""
+        values = self.values.read(self.weights)
+        return values if self.shadow is None else values.add_(self.shadow.all)
 
-    def finish(self, pruners: Collection[Pruner], steps: int) -> None:
-        if self.density is None or not steps:
+    def read_gradient(self, loss_scale: torch.Tensor | None) -> None:
+        """∂L/∂tᵢ = −Σⱼ ∂L/∂(W⊙M)ᵢⱼ · Wᵢⱼ · H(|Wᵢⱼ| − tᵢ). Preserved entries have no gradient by now."""
+        terms = self._latent().clone().mul_(surrogate_gradient(self._margins()))
+        terms.mul_(
+            self.values.read([torch.zeros_like(w) if w.grad is None else w.grad for w in self.weights])
+        )
+        if self.young is not None:
+            terms.mul_(1 - self.young)
+        sums = torch.segment_reduce(terms.to(self.threshold), "sum", lengths=self.fan_ins, unsafe=True)
+        self.loss_gradient = sums.div_(-1 if loss_scale is None else -loss_scale.to(sums)).nan_to_num_(
+            0, 0, 0
+        )
+
+    def update(self, alpha: float, settings: dict[str, Any], skipped: torch.Tensor | None) -> None:
+        """Take a step of plain SGD, with an optimizer group's `settings`. Adam would normalise α away.
+
+        The penalty's gradient is in closed form, so that neither a loss scale nor accumulation changes α.
+        """
+        rate, momentum = settings["lr"], settings.get("momentum", settings.get("betas", (0.0,))[0])
+        velocity = self.velocity * momentum + self.loss_gradient - alpha * self.threshold.neg().exp_()
+        steps = [
+            (self.velocity, velocity),
+            (self.threshold, (self.threshold - velocity * rate).clamp_(min=0)),
+        ]
+        if self.young is not None:
+            steps.append((self.young_threshold, self.young_threshold + alpha * rate / (1 - momentum)))
+        for old, new in steps:
+            old.copy_(new if skipped is None else old.where(torch.as_tensor(skipped).to(old) > 0, new))
+
+    def apply(self, resets: bool = False) -> None:
+        """Zero the weights that don't exceed their thresholds.
+
+        With `resets`, a layer that keeps 1% of its free weights or less starts its thresholds again.
+        """
+        latent = self._latent()
+        if self.shadow is None:
+            self._margins().gt_(0)
+            foreach("mul_", self.weights, self.values.views)
             return
-        if steps < self.ramp_steps:
-            warnings.warn(
-                f"the task took {steps} steps and ramp_steps is {self.ramp_steps}, so its weights "
-                "are cut to the density at once; lower ramp_steps",
-                stacklevel=3,
+        shadow = self.shadow.all.copy_(latent.mul_(self.free))
+        kept = self._margins().gt_(0)
+        if resets:
+            is_alive = torch.stack(foreach("norm", self.values.views, 1)) > self.least_kept
+            foreach(
+                "mul_",
+                [self.threshold, self.velocity, self.young_threshold],
+                [is_alive[self.layer_of_unit]] * 3,
             )
-        for pruner in pruners:
-            pruner.prune_to(self.budget(pruner), 1, float(pruner.untrained is None))
-            pruner.restore()
+        shadow.sub_(kept.mul_(shadow))
+        foreach("copy_", self.weights, self.values.views)
+
+    def aim(self, budgets: Sequence[int], progress: float, young_progress: float) -> None:
+        """Set the thresholds that leave the share of weights due at this point of a cubic schedule."""
+        sizes, counts = [], []
+        for pruner, budget, young in zip(self.pruners, budgets, self.young_counts, strict=True):
+            free = pruner.free_count - young
+            # Never more than half of what is left, so that late tasks get less but not nothing.
+            final = min(budget / max(free, 1), 0.5 if pruner.preserved_count else 1)
+            sizes += [pruner.parameter.numel() - young, young]
+            for size, share in ((free, progress), (young, young_progress)):
+                count = round(size * (final + (1 - final) * (1 - min(share, 1)) ** 3))
+                counts.append(count if count < size else None)
+        # One sort ranks every layer's old and young entries: their pool, then the bits of their magnitude.
+        pools = self._by_entry(2 * self.layer_of_unit).add_(0 if self.young is None else self.young.long())
+        keys = pools.mul_(2**32).add_(self._latent().abs_().mul_(self.free).float().view(torch.int32))
+        ranks = self._on_device(
+            [-1 if n is None else end - n - 1 for end, n in zip(accumulate(sizes), counts, strict=True)]
+        )
+        cutoffs = (ascending(keys)[ranks] % 2**32).int().view(torch.float32).where(ranks >= 0, 0)
+        foreach(
+            "copy_", [self.threshold, self.young_threshold], cutoffs.view(-1, 2)[self.layer_of_unit].unbind(1)
+        )

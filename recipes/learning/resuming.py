@@ -15,7 +15,7 @@ from torch import nn
 from growkit.errors import Attempt
 from growkit.sources.loading import load_into, read_extras
 from growkit.sources.saving import write_checkpoint
-from growkit.sparse.gate import section
+from growkit.sparse.state import section
 
 SECONDS_BETWEEN_SAVES = 30.0
 

@@ -14,7 +14,7 @@ from growkit.recipes.learning.variants import METHODS
 from growkit.recipes.training.method import Batches, Method, Setup
 from torch import nn
 
-from growkit.sparse.gate import State
+from growkit.sparse.state import State
 
 
 class ClosedForm(Method):

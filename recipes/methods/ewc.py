@@ -14,7 +14,7 @@ from torch.func import functional_call, grad, vmap
 
 from growkit.api.carry import carry
 from growkit.reporting.report import Report
-from growkit.sparse.gate import State
+from growkit.sparse.state import State
 
 # Per-sample gradients are taken for about this many numbers at a time.
 _CHUNK_NUMBERS = 2**22

@@ -10,8 +10,8 @@ from growkit.recipes.training.method import Batches, Method, Setup
 
 from growkit.api.carry import carry
 from growkit.reporting.report import Report
-from growkit.sparse.gate import State
-from growkit.sparse.pruner import cutoff
+from growkit.sparse.pruner import largest
+from growkit.sparse.state import State
 
 
 class PackNet(SparseGrowMethod):
@@ -39,7 +39,7 @@ class PackNet(SparseGrowMethod):
             left = len(self.setup.scenario.tasks) - task
             for name, pruner in self.sparse.pruners.items():
                 magnitudes = pruner.parameter.detach().abs() * ~pruner.preserved
-                large = magnitudes > cutoff(magnitudes, math.ceil(pruner.free_count / left))
+                large = largest(magnitudes, math.ceil(pruner.free_count / left))
                 self.kept[name] = large | pruner.preserved
             self.after_step()
 

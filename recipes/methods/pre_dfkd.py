@@ -17,7 +17,7 @@ from growkit.recipes.training.optimizers import load_optimizer_state, optimizer_
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, l1_loss
 
-from growkit.sparse.gate import State, section
+from growkit.sparse.state import State, section
 
 _STUDENT_STEPS = 10
 

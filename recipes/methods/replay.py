@@ -8,7 +8,7 @@ from growkit.recipes.config.shared import Config, setting
 from growkit.recipes.errors import ConfigError
 from growkit.recipes.training.method import Batches, Method, Setup
 
-from growkit.sparse.gate import State
+from growkit.sparse.state import State
 
 
 class ReplaySettings(Config):

@@ -10,8 +10,8 @@ from growkit.recipes.training.networks import head_of
 from torch import nn
 
 from growkit.reporting.report import Report
-from growkit.sparse.gate import State
 from growkit.sparse.sparsegrow import SparseGrow
+from growkit.sparse.state import State
 from growkit.sparse.statistics import tracking_norms
 
 # The density is reached after this share of a task; the rest of it tunes what is left.

@@ -10,7 +10,7 @@ from torch import nn
 from growkit.apply.copying import copy_with
 from growkit.pipeline.history import History, history_of
 from growkit.sources.replay import replay
-from growkit.sparse.gate import State, section
+from growkit.sparse.state import State, section
 
 
 class StrengthSettings(Config):

@@ -16,7 +16,7 @@ from torch import nn
 
 from growkit.api.grow import expand, report
 from growkit.reporting.report import Report
-from growkit.sparse.gate import State, section
+from growkit.sparse.state import State, section
 
 Batches = list[tuple[torch.Tensor, torch.Tensor]]
 REGISTERED: dict[str, type["Method"]] = {}

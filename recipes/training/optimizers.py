@@ -5,7 +5,7 @@ from growkit.recipes.config.shared import Config
 from torch import nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from growkit.sparse.gate import State, section
+from growkit.sparse.state import State, section
 
 
 def make_optimizer(config: Config, model: nn.Module) -> Optimizer:

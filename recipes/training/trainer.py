@@ -5,8 +5,8 @@ Each stage seeds its own randomness, so a resumed run repeats exactly what an un
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -36,19 +36,10 @@ from growkit.errors import refusing
 from growkit.progress import Listener
 from growkit.sources.loading import load_into
 from growkit.sources.saving import write_checkpoint
-from growkit.sparse.gate import Gate
+from growkit.sparse.frozen import FrozenEntries
 from growkit.store.run_note import NOTE
 
 _AUTO_BUDGET = 8
-
-
-@contextmanager
-def _only_new_entries(method: Method) -> Iterator[None]:
-    gates = [Gate(method.model.get_parameter(name), ~new) for name, new in new_entries(method.model).items()]
-    with method.optimizer.register_step_post_hook(lambda *_: [gate.restore() for gate in gates] and None):
-        yield
-    for gate in gates:
-        gate.release()
 
 
 class Trainer:
@@ -164,7 +155,8 @@ class Trainer:
         chosen = (data[rows] for rows in order.contiguous().to(data.images.device))
         plan = ((rate, batch.images, batch.labels) for rate, batch in zip(rates, chosen, strict=True))
         is_frozen = stage.kind == "warm_up" and not method.warms_up_whole
-        with _only_new_entries(method) if is_frozen else nullcontext():
+        old = {name: ~new for name, new in new_entries(self.model).items()} if is_frozen else {}
+        with closing(FrozenEntries(self.model, old, batched=True)):
             for done, total in enumerate(train(method, plan, machine, config.capture), 1):  # noqa: B007
                 self._report(done / steps)
         return machine.mean(total) / steps

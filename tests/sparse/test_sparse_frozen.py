@@ -34,8 +34,8 @@ OPTIMIZERS = {
 GROWTHS = [{"channels": 3}, {"channels": 2, "init": "random"}, {"strategy": "lateral"}, {"strategy": "depth"}]
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @given(
+    optimizer=st.sampled_from(list(OPTIMIZERS)),
     kind=st.sampled_from(list(KINDS)),
     mode=st.sampled_from(["ramp", "learned"]),
     pressure=st.sampled_from([{"alpha": 0.05}, {"density": 0.3, "ramp_steps": 2}]),

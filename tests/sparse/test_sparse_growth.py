@@ -121,7 +121,7 @@ def test_auto_expand_stays_within_its_budget(room):
         ({"alpha": -1}, "alpha must be"),
         ({"alpha": float("nan")}, "alpha must be"),
         ({"density": 10}, "density must be"),
-        ({"reading": "soft"}, "unknown threshold mode"),
+        ({"threshold_mode": "soft"}, "unknown threshold mode"),
     ],
 )
 def test_bad_settings_are_refused(options, message):

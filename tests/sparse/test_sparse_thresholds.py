@@ -6,6 +6,7 @@ from sparse_support import network, score, sgd, task, train
 from torch import nn
 
 import growkit
+from growkit.sparse.thresholds import Thresholds
 
 
 class Step(torch.autograd.Function):
@@ -38,10 +39,10 @@ def test_learned_threshold_gradients_match_autograd(layer, shape, axis):
         layer, torch.optim.SGD(layer.parameters(), rate), alpha, threshold_mode="learned"
     )
     pruner = sparse.pruners["weight"]
-    start = pruner.threshold.detach().uniform_(0.1, 0.5).clone().requires_grad_()
-    assert start.shape[axis] == start.numel() == 6
-    pruner.stepped = True
-    pruner.restore()
+    shape = [6 if index == axis else 1 for index in range(latent.ndim)]
+    start = pruner.threshold.uniform_(0.1, 0.5).view(shape).clone().requires_grad_()
+    with torch.no_grad():
+        Thresholds([pruner], 0).apply()
     masked = latent * Step.apply(latent.abs() - start)
     torch.testing.assert_close(layer.weight, masked)
     output = torch.func.functional_call(layer, {"weight": masked, "bias": layer.bias.detach()}, (x,))
@@ -197,7 +198,7 @@ def test_a_fused_optimizer_under_a_scaler_moves_thresholds_as_a_plain_one_and_sk
                 scaler.unscale_(sparse.optimizer)
             scaler.step(sparse.optimizer)
             scaler.update()
-        return sparse.thresholds, [pruner.added_threshold for pruner in sparse.pruners.values()]
+        return sparse.thresholds, [pruner.young_threshold for pruner in sparse.pruners.values()]
 
     torch.testing.assert_close(
         thresholds([1, 1, 1, torch.inf, 1], torch.amp.GradScaler("cpu", init_scale=512)),

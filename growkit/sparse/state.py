@@ -1,0 +1,86 @@
+"""What SparseGrow keeps for each parameter, and how that is grown and stored."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from growkit.apply.tensors import carry_tensor
+from growkit.errors import CheckpointError
+from growkit.plan.resizing import TensorGrowth
+
+State = dict[str, torch.Tensor]
+
+
+def section(extras: State, prefix: str, device: torch.device) -> State:
+    """Copy the tensors whose keys start with `prefix/`, and name them by the rest of their keys."""
+    chosen = {key.removeprefix(f"{prefix}/"): t for key, t in extras.items() if key.startswith(f"{prefix}/")}
+    return {key: tensor.to(device, copy=True) for key, tensor in chosen.items()}
+
+
+def along(growth: TensorGrowth, axis: int) -> TensorGrowth:
+    """The growth of one axis alone."""
+    return TensorGrowth(tuple(item for item in growth.axes if item.axis == axis))
+
+
+def pack(mask: torch.Tensor) -> torch.Tensor:
+    """Flatten a mask to one bit an entry."""
+    return torch.from_numpy(np.packbits(mask.cpu().flatten().numpy()))
+
+
+def unpack(packed: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    count = math.prod(shape)
+    if packed.dtype != torch.uint8 or packed.shape != ((count + 7) // 8,):
+        raise CheckpointError(f"a stored mask of {packed.numel()} bytes does not fit the shape {list(shape)}")
+    return torch.from_numpy(np.unpackbits(packed.cpu().numpy(), count=count)).bool().view(tuple(shape))
+
+
+class ParameterState:
+    """Which entries of a parameter earlier tasks have preserved, and which this task has trained."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        self.parameter = parameter
+        self.preserved, self.preserved_count = self.mask(False), 0
+        # The entries that growth added, and that no step has reached since.
+        self.untrained: torch.Tensor | None = None
+        # Whether the parameter has had a gradient in this task.
+        self.stepped = False
+
+    def mask(self, entries: torch.Tensor | bool | None) -> torch.Tensor:
+        """A mask in the parameter's shape, layout and device. None stands for no entries."""
+        empty = torch.empty_like(self.parameter, dtype=torch.bool)
+        return empty.copy_(entries) if isinstance(entries, torch.Tensor) else empty.fill_(bool(entries))
+
+    @property
+    def free_count(self) -> int:
+        return self.parameter.numel() - self.preserved_count
+
+    def preserve(self, entries: torch.Tensor | bool) -> None:
+        """Add these entries to the preserved ones."""
+        self.preserved = self.preserved | self.mask(entries)
+        self.preserved_count = int(self.preserved.sum())
+
+    def trained(self) -> torch.Tensor:
+        """The entries whose values are worth keeping at the end of a task."""
+        return ~self.mask(self.untrained) & self.stepped
+
+    def inherit(self, old: Any, growth: TensorGrowth) -> None:
+        """Take over from the state of this parameter as it was before `growth`."""
+        self.preserve(carry_tensor(old.preserved, growth))
+        self.untrained, self.stepped = carry_tensor(old.mask(old.untrained), growth, True), old.stepped
+
+    def state(self) -> State:
+        """The tensors that a file holds."""
+        state = {"preserved": pack(self.preserved), "stepped": torch.tensor(self.stepped)}
+        return state if self.untrained is None else {**state, "untrained": pack(self.untrained)}
+
+    def load(self, state: State) -> None:
+        """Fill a new object from a `state()`."""
+        self.preserve(unpack(state["preserved"], self.parameter.shape))
+        self.stepped, self.untrained = bool(state["stepped"]), self._optional_mask(state, "untrained")
+
+    def _optional_mask(self, state: State, key: str) -> torch.Tensor | None:
+        return self.mask(unpack(state[key], self.parameter.shape)) if key in state else None
