@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from growkit.sparse.routed import RoutedSparseGrow
     from growkit.sparse.sparsegrow import SparseGrow
     from growkit.steps.deepen import Deepen
+    from growkit.steps.like import Like
     from growkit.steps.tokens import Tokens
     from growkit.steps.widen import Widen
     from growkit.trace.example import Example
@@ -26,6 +27,7 @@ __all__ = [
     "Example",
     "GrowkitError",
     "GrowthSchedule",
+    "Like",
     "ProjectedSparseGrow",
     "RoutedSparseGrow",
     "SparseGrow",
@@ -49,6 +51,7 @@ _HOMES = {
     "Deepen": "steps.deepen",
     "Example": "trace.example",
     "GrowthSchedule": "api.schedule",
+    "Like": "steps.like",
     "ProjectedSparseGrow": "sparse.projected",
     "RoutedSparseGrow": "sparse.routed",
     "SparseGrow": "sparse.sparsegrow",

@@ -24,6 +24,10 @@ class NothingToGrowError(GrowkitError):
     """Every group is held."""
 
 
+class UnreachableError(GrowkitError):
+    """No growth leads to the target's shape."""
+
+
 class VerificationError(GrowkitError):
     """The grown model does not compute what the original does."""
 
@@ -58,13 +62,16 @@ def refusing(kind: type[GrowkitError], text: str) -> Iterator[None]:
 class Attempt:
     """For code that is not ours, whose failure is an answer. The cause goes to the log, and to `error`."""
 
-    def __init__(self, what: str) -> None:
-        self.what, self.error = what, ""
+    def __init__(self, what: str, passing: type[Exception] | tuple[()] = ()) -> None:
+        """Errors of the kind `passing` are raised as usual."""
+        self.what, self.passing, self.error = what, passing, ""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        if isinstance(error, self.passing):
+            return False
         if isinstance(error, Exception):
             self.error = first_line(error)
             logger.debug("%s failed", self.what, exc_info=error)

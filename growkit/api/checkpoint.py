@@ -33,6 +33,7 @@ from growkit.sources import distributed, naming, saving, sharded
 from growkit.sources.companions import copy_companions
 from growkit.sources.locating import files_of, settings_beside
 from growkit.sources.opening import Source, open_source
+from growkit.sources.shapes import refuse_early
 from growkit.sources.stock import has_stock_folder, stock_loader
 from growkit.sources.unused import after_growth
 from growkit.steps import Step
@@ -68,6 +69,8 @@ def expand_source(
     """Open the model that `name` stands for, grow it, and write it to `output` or beside the source."""
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
+    if model is None:
+        refuse_early(name, steps)
     # A Trainer's state is as large as the model, and has to be in memory.
     trainer_file = None if output and is_safetensors(output) else trainer_optimizer(Path(name))
     source = open_source(

@@ -85,6 +85,9 @@ def grow_tensor(
 ) -> torch.Tensor:
     """A 16-bit tensor comes back in float32 if its exactness needs that."""
     source, scale = tensors[name], None
+    if growth.values is not None:
+        table = torch.tensor(growth.values, dtype=torch.float64).view(growth.new_shape(tuple(source.shape)))
+        return table.to(source.device, source.dtype)
     old = growth.rescaled(values_of(source).to(_exact_dtype(source, growth)))
     if growth.scaled_by:
         scale = (

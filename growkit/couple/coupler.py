@@ -8,7 +8,7 @@ from growkit.couple.declared import declared_sizes
 from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, POSITION, Cause, Hold
 from growkit.couple.layout import Dim, Layout, fixed, hold, size_of
 from growkit.couple.rules.table import RULES
-from growkit.couple.values import Coupling, Flow, Leaf, Value
+from growkit.couple.values import Coupling, Flow, Heads, Leaf, Value
 from growkit.trace.graph import Trace
 from growkit.trace.modes import NOISES
 from growkit.trace.paths import PathKind
@@ -22,9 +22,11 @@ def whole_module_types() -> list[type]:
     return [key for key in RULES if isinstance(key, type) and issubclass(key, nn.Module)]
 
 
-def couple(trace: Trace, *, open_inputs: bool = False, open_outputs: bool = False) -> Coupling:
+def couple(
+    trace: Trace, *, open_inputs: bool = False, open_outputs: bool = False, heads: Heads = Heads.WHOLE
+) -> Coupling:
     """The model's inputs and outputs keep their sizes, unless they are `open`."""
-    coupling = Coupling(guards=list(trace.guards), numbers=trace.numbers)
+    coupling = Coupling(guards=list(trace.guards), numbers=trace.numbers, heads=heads)
     parameters = set(trace.parameters)
     is_training = [bool(traced.path.training) for traced in trace.paths]
     skipped = _after_the_last_layer(trace) if open_outputs else ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from growkit.couple.holds import GROUP_SIZE, MODEL_OUTPUT, Cause
@@ -35,12 +35,8 @@ class ChannelGroup:
 
 def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
     # Most layouts recur in several tensors.
-    axes = [
-        (leaf, axis, resolve(layout))
-        for leaf in coupling.leaves.values()
-        for axis, layout in enumerate(leaf.axes)
-    ]
-    stored = {layout: dict.fromkeys(dims(layout)) for layout in dict.fromkeys(item[2] for item in axes)}
+    layouts = dict.fromkeys(resolve(layout) for leaf in coupling.leaves.values() for layout in leaf.axes)
+    stored = {layout: dict.fromkeys(dims(layout)) for layout in layouts}
     system = SizeSystem(coupling, set().union(*stored.values()))
     # First the holds that no choice avoids, so that the choice falls on a factor that can grow.
     system.solve()
@@ -49,12 +45,18 @@ def find_groups(coupling: Coupling) -> tuple[list[ChannelGroup], SizeSystem]:
     for layout in (*stored, *interface):
         _choose_factor(layout, averaged)
     system.solve()
-    groups = _written_groups(coupling)
-    for leaf, axis, layout in axes:
-        for dim in stored[layout]:
-            if dim in groups:
-                groups[dim].members.append((leaf, axis))
-    return list(groups.values()), system
+    return written_groups(coupling, stored), system
+
+
+def written_groups(coupling: Coupling, known: Mapping[Layout, Iterable[Dim]] = {}) -> list[ChannelGroup]:
+    """Return a group for each dimension that a layer writes. `known` has the dimensions of some layouts."""
+    groups = _named_groups(coupling)
+    for leaf in coupling.leaves.values():
+        for axis, layout in enumerate(leaf.axes):
+            for dim in known.get(resolve(layout)) or dict.fromkeys(dims(layout)):
+                if dim in groups:
+                    groups[dim].members.append((leaf, axis))
+    return list(groups.values())
 
 
 def _averaged_heads(coupling: Coupling) -> set[tuple[Layout, Layout]]:
@@ -116,7 +118,7 @@ def _representatives(layout: Layout) -> list[tuple[Dim, int, int]]:
     return [(dim, unit, 0) for dim, unit in found if dim.hold is None]
 
 
-def _written_groups(coupling: Coupling) -> dict[Dim, ChannelGroup]:
+def _named_groups(coupling: Coupling) -> dict[Dim, ChannelGroup]:
     groups: dict[Dim, ChannelGroup] = {}
     measured: set[Dim] = set()
     for leaf in [leaf for leaf in coupling.leaves.values() if leaf.written_axes and leaf.trainable]:

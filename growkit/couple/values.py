@@ -152,6 +152,17 @@ class Mix:
     correction: int = 0
 
 
+class Heads(Enum):
+    """How much of the inside of attention heads and of a norm's groups may grow."""
+
+    # Only their number.
+    WHOLE = auto()
+    # Also their size, and the query heads for each key head.
+    OPEN = auto()
+    # The latter even where there is one query head for each key head so far.
+    UNGROUPED = auto()
+
+
 class Equation(NamedTuple):
     """Two sizes that have to stay equal."""
 
@@ -174,6 +185,9 @@ class Coupling:
     # The eps attributes that come from a config's field, with that field; and those that have to stay.
     eps_fields: dict[str, str] = field(default_factory=dict)
     fixed_eps: set[str] = field(default_factory=set)
+    heads: Heads = Heads.WHOLE
+    # The scores inside each call of an attention kernel.
+    kernel_scores: dict[fx.Node, Value] = field(default_factory=dict)
     equations: list[Equation] = field(default_factory=list)
     guards: list[Guard] = field(default_factory=list)
     # Each dense layer's result, with its weight and the axis that the weight writes.

@@ -1,6 +1,6 @@
 """The two halves of a growth: prove every step while the model stays as it is, then commit them all."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -102,12 +102,6 @@ def _save_memory(model: nn.Module) -> None:
         make_lazy(model)
 
 
-def _simple_steps(steps: Sequence[Step], model: nn.Module, earlier: list[Change]) -> Iterator[Step]:
-    for step in steps:
-        for part in step.parts(model, earlier):
-            yield from [part] if part is step else _simple_steps([part], model, earlier)
-
-
 def prepare(
     model: nn.Module,
     steps: Sequence[Step],
@@ -165,10 +159,14 @@ def _proved(
     current = examples
     earlier, is_on_disk = make_examples((history_of(core) or History()).examples, core), is_lazy(core)
     done, proofs, changes = list[Step](), list[Proof](), list[Change]()
-    with restoring(core):
-        if saves_memory and not any(step.needs_gradients for step in steps):
-            _save_memory(core)
-        for step in _simple_steps(steps, core, changes):
+    reviews: list[str] = []
+
+    def prove(step: Step) -> None:
+        nonlocal current, earlier
+        for part in step.parts(core, changes):
+            if part is not step:
+                prove(part)
+                continue
             with restoring(core):
                 protected = [renamed_by(changes, name) for name in protect]
                 proof = step.prove(Trial(core, step, current, earlier, protected, is_on_disk))
@@ -178,6 +176,13 @@ def _proved(
             changes.append(change := proof.plan.change)
             current = Examples(widen_example(example, change) for example in current)
             earlier = [widen_example(example, change) for example in earlier]
+        reviews.extend(step.review(core, current))
+
+    with restoring(core):
+        if saves_memory and not any(step.needs_gradients for step in steps):
+            _save_memory(core)
+        for step in steps:
+            prove(step)
     if all(change == Change() for change in changes):
         notes = [note for proof in proofs for note in proof.report.notes]
         raise NothingToGrowError("; ".join(["the model has all that was asked for already", *notes[:1]]))
@@ -187,6 +192,7 @@ def _proved(
             if saves_memory:
                 _save_memory(core)
             proofs[0].reference = proof.plan.comparable(proofs[0].reference, core)
+    proofs[-1].report.notes += reviews
     for number, proof in enumerate(proofs, 1):
         layers = [renamed_by(changes[number:], layer) for layer in proof.report.layers]
         proof.report.description = proof.plan.describe(layers)

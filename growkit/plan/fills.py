@@ -15,7 +15,7 @@ from typing import Any
 from growkit.couple.expressions import Expressions
 from growkit.couple.holds import Cause, Hold, place
 from growkit.couple.layout import Dim, dims
-from growkit.couple.values import Centred, Coupling, Leaf, Mix, Mixing, Port, Role, Value
+from growkit.couple.values import Centred, Coupling, Heads, Leaf, Mix, Mixing, Port, Role, Value
 from growkit.plan.demands import Demands, carriers
 from growkit.plan.rescale import Gain, Rescaling
 from growkit.plan.resizing import DRAWN, Fill
@@ -65,6 +65,13 @@ class Fills:
         self.corrections: dict[Leaf, int] = {}
         # For each stream whose norms keep their eps, the factors of the weights that write it.
         self._scales: dict[Dim, dict[Leaf, Gain]] = {}
+        # Further factors on old values, which the caller may set.
+        self.extra_gains: list[Mapping[Leaf, Gain]] = []
+        # Sizes of heads whose new entries are zero in the queries and in the keys alike.
+        self.dead_scores: set[Dim] = set()
+        scores = {score for score, _ in coupling.scores} if coupling.heads is not Heads.WHOLE else set()
+        self._score_sums = [mix for mix in coupling.mixes if mix.result in scores]
+        self._head_sizes = {dim for mix in self._score_sums for dim in dims(mix.layout)}
         self._copied: dict[Dim, bool] = {}
         self._is_zero: dict[tuple[Port, Dim], bool] = {}
         if request.is_exact:
@@ -107,8 +114,13 @@ class Fills:
         for dim, mixes in sums.items():
             if dim not in self.refused:
                 self._keep_sums(dim, mixes)
+        for mix in self._score_sums:
+            self.dead_scores |= {
+                dim for dim in dims(mix.layout) if dim in sums and not self._is_alive(mix, dim)
+            }
         for dim, mixes in sums.items():
-            if mixes and dim not in self.refused and not any([self._is_alive(mix, dim) for mix in mixes]):  # noqa: C419
+            is_open = mixes and dim not in self.refused and dim not in self.dead_scores
+            if is_open and not any([self._is_alive(mix, dim) for mix in mixes]):  # noqa: C419
                 self._refuse(dim, mixes[0], _NEVER_LEARNS)
         silenced: dict[Dim, list[Port]] = defaultdict(list)
         for port, dim in self.demands.zeros():
@@ -122,7 +134,7 @@ class Fills:
             self._check_score(score, where, statistics.keys())
 
     def _check_score(self, score: Value, where: str, normed: Collection[Dim]) -> None:
-        """A norm across heads wants new queries and new keys to be zero, and then neither would learn."""
+        """Refuse new heads whose queries and keys both start at zero, since neither would get gradient."""
         assert score.flow is not None
         for axis, layout in enumerate(score.axes):
             for dim in (dim for dim in dims(layout) if dim in normed):
@@ -193,9 +205,9 @@ class Fills:
 
         ways: list[Callable[[], bool]] = [partial(neutral, may_scale=True)]
         if self.may_copy and all(map(self._is_whole_multiple, mixes)):
-            ways[:0] = (
-                [copied] if self.request.init == "split" else [partial(neutral, may_scale=False), copied]
-            )
+            # Under a norm of queries and keys, neutral entries would be zero in both.
+            prefers_copies = self.request.init == "split" or dim in self._head_sizes
+            ways[:0] = [copied] if prefers_copies else [partial(neutral, may_scale=False), copied]
         if not demands.first_that_works(ways):
             self._refuse(dim, *(failures[0] if failures else (mixes[0], _FIXED_EPS)))
 
@@ -221,7 +233,11 @@ class Fills:
 
     def gain_of(self, leaf: Leaf) -> Gain:
         """How the old values of a tensor change."""
-        gains = [table[leaf] for table in (self.rescaling.gains, *self._scales.values()) if leaf in table]
+        gains = [
+            table[leaf]
+            for table in (self.rescaling.gains, *self._scales.values(), *self.extra_gains)
+            if leaf in table
+        ]
         factor = math.prod(gain.factor for gain in gains)
         return Gain() if math.isclose(factor, 1) else Gain(factor, gains[0].offset)
 

@@ -27,6 +27,7 @@ from growkit.plan.resizing import Resizing
 from growkit.plan.runs import interface_growth, tensor_growth
 from growkit.plan.standardised import standardised_weight
 from growkit.plan.widening import Widening
+from growkit.settings.equations import fix_shared_eps
 from growkit.settings.rebuild import Rebuild, configs_in, rebuild
 from growkit.settings.widths import WidthSettings
 from growkit.trace.graph import Trace
@@ -177,7 +178,7 @@ class Planner:
             if absurd or self.sizes.repair(self.growth):
                 continue
             fills = Fills(self.coupling, self.growth, self.request, may_copy)
-            if self.settings.fix_shared_eps(fills.eps):
+            if fix_shared_eps(self.coupling, fills.eps):
                 continue
             if not fills.refused:
                 return fills

@@ -34,6 +34,8 @@ class Run(NamedTuple):
     added: int = 0
     span: int = 0
     fill: Fill = Fill.ZERO
+    # Old entries after the kept ones that are cut off, which is never exact.
+    dropped: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class AxisGrowth:
 
     @property
     def old_size(self) -> int:
-        return sum(run.kept for run in self.runs)
+        return sum(run.kept + run.dropped for run in self.runs)
 
     @property
     def new_size(self) -> int:
@@ -56,7 +58,7 @@ class AxisGrowth:
         old = new = 0
         for run in self.runs:
             yield run, old, new
-            old += run.kept
+            old += run.kept + run.dropped
             new += run.kept + run.added
 
     def old_positions(self) -> list[int]:
@@ -86,6 +88,8 @@ class TensorGrowth:
     correction: int = 0
     # Added to what MEAN fills in.
     shift: float = 0.0
+    # All values of the new tensor, for a table that the constructor computes from the sizes.
+    values: tuple[float, ...] | None = None
 
     @property
     def rounds(self) -> bool:

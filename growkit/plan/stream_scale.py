@@ -8,6 +8,7 @@ is the right one again.
 import heapq
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
 from growkit.couple.values import Centred, Factor, Leaf, Mix, Mixing, Value
 from growkit.plan.rescale import Gain, as_gain
@@ -104,7 +105,11 @@ class _Scales:
             first, *others = self._products(user) or [[]]
             # A weight undoes the scale of its input, and an input that of a tied weight.
             can_undo = any(map(_is_parameter, first)) and any(part not in self.of for part in first)
-            if user in self.of or others or can_undo:
+            # A sum with a scaled stream has to scale as a whole.
+            fixed = [self._scale(term) for term in (first, *others) if all(part in self.of for part in term)]
+            if others and user not in self.of and fixed and not math.isclose(fixed[0], 1):
+                self.require(user, fixed[0] * self._gating(user))
+            elif user in self.of or others or can_undo:
                 self._balance(user)
             elif not math.isclose(scale := self._scale(first) * self._gating(user), 1):
                 self._set(user, scale)
@@ -138,3 +143,48 @@ def writer_scales(
     except _Impossible:
         return None
     return scales.gains
+
+
+class _Compensation(_Scales):
+    """Scales for a model in which some operations now multiply by another constant."""
+
+    def __init__(
+        self, mixes: Sequence[Mix], ratios: Mapping[Value, float], protected: Collection[str], is_even: bool
+    ) -> None:
+        super().__init__(mixes, (), protected)
+        self.ratios, self.is_even = ratios, is_even
+
+    def _gating(self, value: Value) -> float:
+        return super()._gating(value) * self.ratios.get(value, 1.0)
+
+    def _balance(self, value: Value) -> None:
+        first, *others = self._products(value)
+        if (
+            self.is_even
+            and not others
+            and len(first) == 2
+            and not any(p.static or p in self.of for p in first)
+        ):
+            scale = math.sqrt(self.of.get(value, 1.0) / self._gating(value))
+            for part in first if value.flow and value.flow.gate_power != 1 else ():
+                self.require(part, scale)
+        super()._balance(value)
+
+    def undo(self) -> dict[Leaf, Gain]:
+        for value in self.ratios:
+            self._balance(value)
+        self.settle_users()
+        return self.gains
+
+
+def compensating_scales(
+    mixes: Sequence[Mix], ratios: Mapping[Value, float], protected: Collection[str]
+) -> dict[Leaf, Gain] | None:
+    """The factors on parameters that undo these factors on values, if there are any.
+
+    Queries take up a factor on the scores. If one weight writes the keys too, each takes its root.
+    """
+    for is_even in (False, True):
+        with suppress(_Impossible):
+            return _Compensation(mixes, ratios, protected, is_even).undo()
+    return None

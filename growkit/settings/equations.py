@@ -1,5 +1,8 @@
 """Limit a widening to what a config can state, with size equations from the constructor's arithmetic."""
 
+import math
+from collections.abc import Mapping
+
 from torch import nn
 
 from growkit.couple.expressions import Expressions
@@ -52,3 +55,15 @@ def keep_adapter_ranks(modules: list[tuple[str, nn.Module]], coupling: Coupling)
     for name, axis in rank_axes(modules):
         if leaf := coupling.leaves.get(name):
             hold(leaf.axes[axis], why)
+
+
+def fix_shared_eps(coupling: Coupling, eps: Mapping[str, float]) -> bool:
+    """Keep a config's eps if the norms that share it would need different values. Say if any did."""
+    fields, old = coupling.eps_fields, coupling.numbers
+    new = {fields[path]: number for path, number in eps.items() if path in fields}
+    norms = [path for path, field in fields.items() if path != field and path in old]
+    disputed = {
+        fields[p] for p in norms if fields[p] in new and not math.isclose(eps.get(p, old[p]), new[fields[p]])
+    }
+    coupling.fixed_eps |= {path for path, field in fields.items() if field in disputed}
+    return bool(disputed)

@@ -1,6 +1,5 @@
 """The attributes and config fields that change with the widths."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -51,19 +50,6 @@ class WidthSettings:
             if not any(isinstance(p, Dim) and uses[p] == 1 and not p.hold for p in parts)
         )
         return {part.path for part in chain(*tied) if isinstance(part, Attribute)}
-
-    def fix_shared_eps(self, eps: Mapping[str, float]) -> bool:
-        """Keep a config's eps if the norms that share it would need different values. Say if any did."""
-        fields, old = self.coupling.eps_fields, self.coupling.numbers
-        new = {fields[path]: number for path, number in eps.items() if path in fields}
-        norms = [path for path, field in fields.items() if path != field and path in old]
-        disputed = {
-            fields[p]
-            for p in norms
-            if fields[p] in new and not math.isclose(eps.get(p, old[p]), new[fields[p]])
-        }
-        self.coupling.fixed_eps |= {path for path, field in fields.items() if field in disputed}
-        return bool(disputed)
 
     def edits(
         self, groups: Sequence[ChannelGroup], growth: Mapping[Any, int], eps: Mapping[str, float]

@@ -1,6 +1,5 @@
 """Read weights from the files that people have. Nothing in a file is ever run."""
 
-import json
 import pickle
 import re
 import zipfile
@@ -13,9 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from growkit.errors import CheckpointError, first_line, refusing, some
+from growkit.integrations.json_files import read_json
 from growkit.integrations.training_checkpoints import hyperparameters
-from growkit.integrations.transformers import special_float
-from growkit.limits import MAX_METADATA_BYTES
 from growkit.sources import distributed
 from growkit.sources.pickles import unpickle
 from growkit.store.files import is_safetensors
@@ -79,20 +77,6 @@ def shards_of(index: Path) -> list[Path]:
 
 def _read_shards(index: Path) -> Weights:
     return Weights({key: t for shard in shards_of(index) for key, t in read_weights(shard).tensors.items()})
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_METADATA_BYTES or not path.is_file():
-            raise CheckpointError(
-                f"{path} is not a file of settings, which have up to {MAX_METADATA_BYTES:,} bytes"
-            )
-        data = json.loads(path.read_bytes(), object_hook=special_float)
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"can't read {path} as JSON ({first_line(error)})") from error
-    if not isinstance(data, dict):
-        raise CheckpointError(f"{path} does not contain a JSON object")
-    return data
 
 
 def _read_pickle(path: Path) -> Weights:

@@ -16,6 +16,7 @@ from growkit.plan.patterns import matches
 from growkit.steps._step import STEPS, Step
 from growkit.torch_private import children_of
 from growkit.trace.attributes import join, walk
+from growkit.trace.example import Examples
 
 
 def kinds_in_order() -> list[type[Step]]:
@@ -69,6 +70,13 @@ class _SharingPatterns(Step):
 
     def for_source(self, folder: Path | None) -> Step:
         return _SharingPatterns(step=self.step.for_source(folder))
+
+    @property
+    def has_check(self) -> bool:
+        return self.step.has_check
+
+    def check(self, model: nn.Module, examples: Examples) -> None:
+        self.step.check(model, examples)
 
     def parts(self, model: nn.Module, earlier: Sequence[Change]) -> Iterator[Step]:
         fields = {name: value for name, value in self.step if name in ("only", "skip")}

@@ -12,6 +12,7 @@ from torch import nn
 from growkit.errors import RequestError
 from growkit.options import Flag, Texts, Whole, explain
 from growkit.plan.change import Change
+from growkit.trace.example import Examples
 
 if TYPE_CHECKING:
     from growkit.steps._trial import Proof, Trial
@@ -69,6 +70,13 @@ class Step(BaseModel):
         """Return the step for a model that was opened from disk. `folder` is its own, if it has one."""
         return self
 
+    @property
+    def has_check(self) -> bool:
+        return type(self).check is not Step.check
+
+    def check(self, model: nn.Module, examples: Examples) -> None:
+        """Raise UnreachableError if shapes alone rule the step out. `model` has none of the real weights."""
+
     def parts(self, model: nn.Module, earlier: Sequence[Change]) -> Iterator[Step]:
         """Yield the simpler steps that this one is made of.
 
@@ -79,6 +87,10 @@ class Step(BaseModel):
     def prove(self, trial: Trial) -> Proof:
         """Plan the step for `trial.model` and verify it, usually by `return trial.prove(plan)`."""
         raise NotImplementedError
+
+    def review(self, model: nn.Module, examples: Examples) -> list[str]:
+        """Check the model once it has been through all of the step's parts. Return notes for the report."""
+        return []
 
     def finish(self) -> None:
         """Change what lies outside the model, such as a tokenizer, once the whole growth has succeeded."""

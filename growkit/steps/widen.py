@@ -226,6 +226,7 @@ class _StoredGrowth(BaseModel):
     padding_row: Count | None = None
     correction: Count = 0
     shift: float = 0.0
+    values: tuple[float, ...] | None = None
 
     def growth(self, table: list[tuple[Run, ...]]) -> TensorGrowth:
         axes = tuple(AxisGrowth(axis, table[place]) for axis, place in self.axes)
@@ -241,7 +242,7 @@ class WidenPlan(Plan):
     inputs: dict[int, _StoredGrowth] = Field(default_factory=dict)
     outputs: dict[int, _StoredGrowth] = Field(default_factory=dict)
     # Most lists of runs recur in many tensors, so each is stored once.
-    runs: list[list[tuple[Count, Count, Count, Fill]]]
+    runs: list[list[tuple[Count, Count, Count, Fill] | tuple[Count, Count, Count, Fill, Count]]]
     attributes: Attributes
     seed: Count = 0
 
@@ -258,14 +259,15 @@ class WidenPlan(Plan):
             part: {key: stored(growth) for key, growth in getattr(resizing, part).items()}
             for part in ("tensors", "inputs", "outputs")
         }
-        runs: Any = [list(runs) for runs in table]
+        runs: Any = [[tuple(run)[: 4 + bool(run.dropped)] for run in runs] for runs in table]
         return cls(request=request, runs=runs, attributes=resizing.attributes, seed=resizing.seed, **growths)
 
     @model_validator(mode="after")
     def _check_runs(self) -> Self:
-        for kept, added, span, _ in itertools.chain(*self.runs):
-            if span > kept or (added and not span):
-                raise ValueError(f"{[kept, added, span]} is not a run")
+        for runs in self.runs:
+            for run, _, start in AxisGrowth(0, tuple(Run(*run) for run in runs)).placed():
+                if run.span > start + run.kept or (run.added and not run.span):
+                    raise ValueError(f"{list(run)} is not a run")
         growths = (*self.tensors.values(), *self.inputs.values(), *self.outputs.values())
         if any(place >= len(self.runs) for growth in growths for _, place in growth.axes):
             raise ValueError("an axis refers to runs that are not there")

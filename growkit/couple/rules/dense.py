@@ -10,7 +10,7 @@ from growkit.couple.call import Call, Unsupported, give_role, values_in
 from growkit.couple.holds import HEAD_SIZE, POSITION
 from growkit.couple.layout import Layout, fixed, hold, is_held, product
 from growkit.couple.rules.table import rule
-from growkit.couple.values import Flow, Mixing, Port, Role, Value
+from growkit.couple.values import Flow, Heads, Mixing, Port, Role, Value
 from growkit.trace.sizes import plain
 
 
@@ -84,6 +84,7 @@ def _einsum(call: Call, inputs: Sequence[str], output: str, operands: Sequence[V
         layouts[letter] = call.broadcast(*([port.layout] for port in ordered))[0]
     batch = [letter for letter in output if len(ports[letter]) > 1]
     has_heads = len(batch) > 1 or any(not is_held(layouts[letter]) for letter in batch)
+    has_heads &= call.coupling.heads is Heads.WHOLE
     sums = []
     for letter, users in ports.items():
         if letter not in output:

@@ -10,7 +10,7 @@ from growkit.couple.layout import Layout, concat, fixed, hold, hold_of, is_held
 from growkit.couple.rules.table import rule
 from growkit.couple.unify import cut, divide
 from growkit.couple.values import Flow, Value
-from growkit.trace.sizes import plain
+from growkit.trace.sizes import Traced, plain
 
 
 def sliced(call: Call, layout: Layout, where: slice) -> Layout:
@@ -29,6 +29,10 @@ def sliced(call: Call, layout: Layout, where: slice) -> Layout:
         strides, within = divide(layout, len(chosen), call.clash)
         hold(within, POSITION)
         return strides
+    if stop is None and step is None and isinstance(start, Traced) and plain(start) == layout.size:
+        # The rest after a part that is the whole, as with rotary positions on all of a head.
+        call.require_size(layout, start)
+        return fixed(0)
     clipped = any(bound is not None and abs(plain(bound)) > layout.size for bound in (start, stop))
     if is_held(layout) or chosen.step > 1 or clipped or not chosen:
         hold(layout, call.clash)

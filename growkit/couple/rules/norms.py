@@ -6,7 +6,7 @@ from growkit.couple.call import Call, give_role
 from growkit.couple.holds import GROUP_SIZE, Cause
 from growkit.couple.layout import hold
 from growkit.couple.rules.table import rule
-from growkit.couple.values import Centred, Flow, Mixing, Port, Role, Value
+from growkit.couple.values import Centred, Flow, Heads, Mix, Mixing, Port, Role, Value
 from growkit.trace.attributes import join
 from growkit.trace.sizes import Attribute, traced
 
@@ -43,9 +43,14 @@ def batch_norm(call: Call) -> Value:
 @rule("group_norm")
 def group_norm(call: Call) -> Value:
     x = call.input
-    hold(call.divide(x.axes[1], call.arg(1, "num_groups"))[1], GROUP_SIZE)
+    _, group = call.divide(x.axes[1], call.arg(1, "num_groups"))
     call.positions(x.axes[2:], ())
-    return _per_channel(call, call.arg(2, "weight"), call.arg(3, "bias"), None, None)
+    result = _per_channel(call, call.arg(2, "weight"), call.arg(3, "bias"), None, None)
+    if call.coupling.heads is Heads.WHOLE:
+        hold(group, GROUP_SIZE)
+    else:
+        call.coupling.mixes.append(Mix(Mixing.MOMENTS, group, [Port(x, 1)], result, call.where))
+    return result
 
 
 @rule("layer_norm rms_norm")
