@@ -51,9 +51,9 @@ def _stack(task, model, optimizer):
     return deep, task.optimizer(deep)
 
 
-def _clone(task, model, optimizer):
+def hyperclone(model, wide):
     """HyperCloning (Samragh et al. 2024): two copies of each channel, with noise that cancels."""
-    wide, state = task.build(task.width, task.depth), {}
+    state = {}
     for (name, old), new in zip(model.state_dict().items(), wide.state_dict().values(), strict=True):
         if old.ndim > 1 and old.shape[1] < new.shape[1]:
             is_table = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Embedding)
@@ -61,7 +61,15 @@ def _clone(task, model, optimizer):
             noise = torch.randn_like(old) * old.std() * 0.1
             old = torch.cat([old, old] if is_table else [old / 2 + noise, old / 2 - noise], 1)
         state[name] = old if old.shape == new.shape else torch.cat([old, old])
+    if getattr(getattr(wide, "config", None), "tie_word_embeddings", False):
+        state["lm_head.weight"] = state["model.embed_tokens.weight"]
+        state["model.norm.weight"] /= 2
     wide.load_state_dict(state)
+    return wide
+
+
+def _clone(task, model, optimizer):
+    wide = hyperclone(model, task.build(task.width, task.depth))
     return wide, task.optimizer(wide)
 
 

@@ -55,7 +55,7 @@ class Like(Step):
     Args:
         target: A module (the meta device will do), a transformers config, a config.json, a folder or a hub id
             that has one, or a name such as "torchvision:resnet34". Only its shape is read.
-        init: "preserve" keeps the function, or refuses. "random" also reaches targets that can't be reached
+        init: "preserve" and "split" keep the function, or refuse. "random" also reaches targets that can't be reached
             exactly: it draws all new weights, and cuts a size that falls.
     """
 
@@ -68,7 +68,7 @@ class Like(Step):
         Flag("TARGET", name="like"),
         Field(description="A model whose shape to take: a config.json, a folder, a hub id, or timm:NAME."),
     ]
-    init: Literal["preserve", "random"] = "preserve"
+    init: Literal["preserve", "split", "random"] = "preserve"
     seed: Seed = 0
 
     @model_validator(mode="after")
@@ -82,7 +82,7 @@ class Like(Step):
 
     @property
     def is_exact(self) -> bool:
-        return self.init == "preserve"
+        return self.init != "random"
 
     def _widening(self, protect: tuple[str, ...] = ()) -> Widening:
         # Whoever has the target as a module may load the result into it, and that keeps its own eps.
