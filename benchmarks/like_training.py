@@ -37,7 +37,9 @@ def build(shape):
     blocks, groups = SHAPES[shape]
     sizes = {"hidden_size": 24 * groups, "intermediate_size": 64 * groups, "num_hidden_layers": blocks}
     heads = {"num_attention_heads": 3 * groups, "num_key_value_heads": groups}
-    config = transformers.LlamaConfig(vocab_size=256, tie_word_embeddings=True, use_cache=False, **sizes, **heads)
+    config = transformers.LlamaConfig(
+        vocab_size=256, tie_word_embeddings=True, use_cache=False, **sizes, **heads
+    )
     return transformers.LlamaForCausalLM(config)
 
 
@@ -69,7 +71,9 @@ def main():
             return build(shape)
         if arm == "hypercloning":
             return hyperclone(copy.deepcopy(source(seed)), build(shape))
-        return growkit.grow(source(seed), task.example(), growkit.Like(build(shape).config, init=arm, seed=seed))
+        return growkit.grow(
+            source(seed), task.example(), growkit.Like(build(shape).config, init=arm, seed=seed)
+        )
 
     def run(shape, arm, rate, seed):
         key = {"shape": shape, "arm": arm, "rate": rate, "seed": seed}
@@ -87,7 +91,10 @@ def main():
     for arm, rate in rates.items():
         rows = [run(*arm, rate, seed) for seed in SEEDS]
         first, losses = statistics.mean(row["start"] for row in rows), [row["test"] for row in rows]
-        print(*arm, f"rate {rate}: {first:.3f} -> {statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}")
+        print(
+            *arm,
+            f"rate {rate}: {first:.3f} -> {statistics.mean(losses):.3f} ± {statistics.stdev(losses):.3f}",
+        )
 
 
 if __name__ == "__main__":
