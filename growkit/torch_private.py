@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 Convolution = nn.modules.conv._ConvNd
 RunningNorm = nn.modules.batchnorm._NormBase
@@ -157,3 +158,14 @@ def rebuild_reducer(ddp: Any, hooks: list[tuple[Any, Any]], builtin: Any) -> Non
 
 forward_hooks_of: Registry = attrgetter("_forward_hooks")
 pruned_name: Callable[[Any], str] = attrgetter("_tensor_name")
+
+
+def spectral_weights(modules: list[tuple[str, nn.Module]]) -> Iterator[tuple[str, int, list[str]]]:
+    """Yield each weight under spectral norm: its name, the axis of its rows, and the names of u and v."""
+    for path, module in modules:
+        prefix = f"{path}." if path else ""
+        if type(module) is nn.utils.parametrizations._SpectralNorm and "_u" in module._buffers:
+            yield f"{path.rpartition('.')[0]}.original", module.dim, [f"{prefix}_u", f"{prefix}_v"]
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                yield f"{prefix}{hook.name}_orig", hook.dim, [f"{prefix}{hook.name}_{end}" for end in "uv"]

@@ -9,6 +9,7 @@ from growkit.couple.holds import MODEL_INPUT, MODEL_OUTPUT, POSITION, Cause, Hol
 from growkit.couple.layout import Dim, Layout, fixed, hold, size_of
 from growkit.couple.rules.table import RULES
 from growkit.couple.values import Coupling, Flow, Heads, Leaf, Value
+from growkit.torch_private import spectral_weights
 from growkit.trace.graph import Trace
 from growkit.trace.modes import NOISES
 from growkit.trace.paths import PathKind
@@ -48,6 +49,7 @@ def couple(
     for value in coupling.outputs:
         for axis in () if open_outputs else value.axes:
             hold(axis, MODEL_OUTPUT)
+    coupling.spectral = {name for name, *_ in spectral_weights(trace.modules)}
     coupling.declared = declared_sizes(trace.modules, coupling)
     return coupling
 

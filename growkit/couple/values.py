@@ -185,6 +185,8 @@ class Coupling:
     # The eps attributes that come from a config's field, with that field; and those that have to stay.
     eps_fields: dict[str, str] = field(default_factory=dict)
     fixed_eps: set[str] = field(default_factory=set)
+    # The weights under spectral norm.
+    spectral: set[str] = field(default_factory=set)
     heads: Heads = Heads.WHOLE
     # The scores inside each call of an attention kernel.
     kernel_scores: dict[fx.Node, Value] = field(default_factory=dict)

@@ -107,7 +107,7 @@ class Fills:
         for output in self.coupling.outputs:
             for axis, layout in enumerate(output.axes):
                 for dim in dims(layout):
-                    if dim in self.growth:
+                    if dim in self.growth and not self._is_spectral(dim):
                         # A logit that is the mean of the old ones never wins, so predictions stay.
                         self.demands.mean(Port(output, axis), dim)
         self.demands.failed.clear()
@@ -132,6 +132,14 @@ class Fills:
                 self._refuse(dim, mixes[0], _NEVER_LEARNS)
         for score, where in self.coupling.scores:
             self._check_score(score, where, statistics.keys())
+        for (leaf, _, dim), (fill, _) in self.demands.fills.items():
+            if leaf.name in self.coupling.spectral and fill is not Fill.ZERO:
+                why = f"the spectral norm of {leaf.layer} would change with the new entries that it needs"
+                self.refused.setdefault(dim, Hold(Cause.NO_FILL, why))
+
+    def _is_spectral(self, dim: Dim) -> bool:
+        leaves = (self.coupling.leaves[name] for name in self.coupling.spectral & self.coupling.leaves.keys())
+        return any(dim in dims(axis) for leaf in leaves for axis in leaf.axes)
 
     def _check_score(self, score: Value, where: str, normed: Collection[Dim]) -> None:
         """Refuse new heads whose queries and keys both start at zero, since neither would get gradient."""

@@ -10,7 +10,7 @@ from torch import nn
 
 from growkit.errors import RequestError
 from growkit.options import unknown
-from growkit.plan.blocks import block_lists
+from growkit.plan.block_lists import block_lists
 from growkit.plan.change import Change
 from growkit.plan.patterns import matches
 from growkit.steps._step import STEPS, Step

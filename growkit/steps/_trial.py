@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from growkit.apply.spectral import keep_spectral_norms
 from growkit.apply.tensors import grow_tensors
 from growkit.couple.coupler import whole_module_types
 from growkit.errors import Attempt, RequestError, VerificationError, refusing, some
@@ -177,6 +178,8 @@ class Trial:
         held: Collection[str] = (),
     ) -> Proof:
         """Write the report of a plan that passed with the difference that was `found`."""
+        if self.step.is_exact:
+            keep_spectral_norms(self.model, plan.change, tensors)
         with self.installed(plan, tensors) as grown:
             after = count_parameters(grown)
         for name, tensor in tensors.items():

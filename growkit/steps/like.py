@@ -55,8 +55,8 @@ class Like(Step):
     Args:
         target: A module (the meta device will do), a transformers config, a config.json, a folder or a hub id
             that has one, or a name such as "torchvision:resnet34". Only its shape is read.
-        init: "preserve" and "split" keep the function, or refuse. "random" also reaches targets that can't be reached
-            exactly: it draws all new weights, and cuts a size that falls.
+        init: "preserve" and "split" keep the function, or refuse. "random" also reaches targets that
+            can't be reached exactly: it draws all new weights, and cuts a size that falls.
     """
 
     kind = "like"

@@ -160,6 +160,8 @@ class Widen(Step):
         proof = self._proved(trial, *plan_for(trial.model, trial.trace, widening, trial.notes))
         if self.labels:
             trial.notes.append(_new_classes(trial.model, proof.plan.change, self.labels))
+        if self.outputs and any(path.endswith("vocab_size") for path in proof.plan.change.attributes):
+            trial.notes.append("the new outputs have no tokens; --tokens or growkit.Tokens adds both")
         if names:
             proof.afterwards.append(partial(name_classes, old=names, labels=self.labels))
         return proof
@@ -178,7 +180,7 @@ class Widen(Step):
                     with trial.installed(plan, tensors) as grown:
                         batches = [map_tensors(batch, raised) for batch in self.batches]
                         maximise_gradient(grown, plan.change, tensors, batches, self.loss or cross_entropy)
-                trial.notes += planner.notes + _training_notes(trial, planner, plan.change)
+                trial.notes += planner.notes + _dropout_notes(planner)
                 trial.notes += alignment_notes(trial.model, planner)
                 held = {layer for group in planner.groups if group.dim.hold for layer in group.layers}
                 return trial.proof(plan, tensors, found, _changes(planner), held)
@@ -314,9 +316,8 @@ def _new_classes(model: nn.Module, change: Change, labels: Sequence[str]) -> str
     return f"new classes: {some([f'{name} is {index}' for index, name in enumerate(labels, counts[0])], 8)}"
 
 
-def _training_notes(trial: Trial, planner: Planner, step: Resizing) -> list[str]:
-    """Name the places where train mode does something that verification switches off."""
-    modules, notes = dict(trial.trace.modules), []
+def _dropout_notes(planner: Planner) -> list[str]:
+    """Name the dropout layers that act on new channels before a LayerNorm."""
     centred = {
         dim for mix in planner.coupling.mixes if mix.kind is Mixing.LAYER_NORM for dim in dims(mix.layout)
     }
@@ -327,17 +328,8 @@ def _training_notes(trial: Trial, planner: Planner, step: Resizing) -> list[str]
         and node.kwargs.get("p")
         and any(dim in centred and dim in planner.growth for axis in value.axes for dim in dims(axis))
     ]
-    if dropped:
-        notes.append(
-            f"dropout on new channels before a LayerNorm adds noise in train mode: {some(dropped, 2)}"
-        )
-    if normed := [
-        name
-        for name in step.tensors
-        if name.endswith(("._u", "weight_u")) and name.rpartition(".")[0] in modules
-    ]:
-        notes.append(f"in train mode, spectral norm sees the new weights, and may rescale: {some(normed, 2)}")
-    return notes
+    note = f"dropout on new channels before a LayerNorm adds noise in train mode: {some(dropped, 2)}"
+    return [note] if dropped else []
 
 
 def _changes(planner: Planner) -> list[GroupChange]:

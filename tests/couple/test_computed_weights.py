@@ -135,3 +135,18 @@ def test_a_filter_from_a_buffer_treats_new_channels_like_the_old(form):
     model.register_buffer("taps", torch.rand(1, 1, 3, 3).repeat(6 if form == "stored" else 1, 1, 1, 1))
     grown = check_growth(model, images())
     assert torch.equal(grown.taps[-1], model.taps[0])
+
+
+@pytest.mark.parametrize("normed", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_keeps_its_value_when_train_mode_estimates_it_anew(normed):
+    layers = nn.Conv2d(3, 4, 3), nn.ConvTranspose2d(4, 5, 2), nn.Conv2d(5, 2, 1)
+    model = nn.Sequential(*(part for layer in layers for part in (normed(layer), nn.Tanh())))
+    x = torch.randn(2, 3, 6, 6)
+    for _ in range(300):
+        model(x)
+    grown = growkit.expand(model, x, 12)
+    assert grown[2].in_channels == 16 and grown[2].out_channels == 17
+    for _ in range(50):
+        torch.testing.assert_close(grown(x), model(x), atol=1e-4, rtol=0)
+    grown(x).sum().backward()
+    assert all(p.grad[:, 5:].any() for p in grown[4].parameters() if p.ndim > 1)
