@@ -1,4 +1,4 @@
-"""Keep the largest singular value of a weight under spectral norm, which train mode estimates anew each pass."""
+"""Keep the largest singular value of a weight under spectral norm, which train mode estimates anew."""
 
 from collections.abc import Mapping
 from functools import partial
