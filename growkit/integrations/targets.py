@@ -46,8 +46,7 @@ def config_at(name: str | os.PathLike[str]) -> dict[str, Any] | None:
         return read_json(path) if path.suffix.lower() == ".json" else None
     if not isinstance(name, str) or not hub.is_hub_id(name):
         return None
-    with refusing(RequestError, f"{name} is not a file or folder, and its config can't be had from the hub"):
-        return read_json(Path(optional("huggingface_hub").hf_hub_download(name, "config.json")))
+    return config_at(hub.download(name, weights=False))
 
 
 def open_target(target: Any, source: nn.Module) -> Any:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from growkit.apply.copying import copy_with
 from growkit.apply.optimizer import carry_optimizer, check_optimizer
-from growkit.errors import NothingToGrowError, RequestError, VerificationError, refusing
+from growkit.errors import NothingToGrowError, RequestError, UnreachableError, VerificationError, refusing
 from growkit.integrations.transformers import has_config, warn_of_stock_saving
 from growkit.integrations.wrappers import copy_wrapped, refresh_wrappers, unwrap
 from growkit.pipeline.analysis import core_of
@@ -125,7 +125,7 @@ def prepare(
         del growth
         # Nearly all of the rounding is in old weights that a wider norm has rescaled.
         short = [name for name, parameter in core.named_parameters() if parameter.itemsize == 2]
-        with suppress(NothingToGrowError, RequestError):
+        with suppress(NothingToGrowError, RequestError, UnreachableError):
             growth = _proved(core, steps, examples, inplace, [*protect, *short], saves_memory)
             if _rounding(core, growth, saves_memory) <= HALF_TOLERANCE:
                 growth.report.notes.append(f"no old weight is rescaled, since {text}; or {advice}")

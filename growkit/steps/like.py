@@ -130,7 +130,9 @@ class Like(Step):
             for name, value in (target.passed_over or {}).items()
         ]
         kept = kept if target.fields is not None else differences(model, rebuilt)
-        return [f"these settings stay the source's: {'; '.join(kept)}"] if kept else []
+        return (
+            [f"so that the function stays, these differ from the target: {'; '.join(kept)}"] if kept else []
+        )
 
 
 def _shapes_differ(model: nn.Module, target: Target) -> list[str]:

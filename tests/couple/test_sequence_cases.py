@@ -87,7 +87,7 @@ def test_fused_qkv_gains_whole_heads(spelled_out):
     )
     grown = check_growth(model, sequences())
     assert (grown.attention.num_heads, grown.attention.qkv.weight.shape) == (3, (36, 11))
-    assert grown.norm.eps == pytest.approx(1e-5 * 8 / 11)
+    assert grown.norm.eps == 1e-5
 
 
 @pytest.mark.parametrize("memory_width", [8, 5])
