@@ -157,25 +157,3 @@ def input_shape(model: nn.Module) -> list[int] | None:
     channels, *sides = settings["input_size"]
     sides = getattr(getattr(model, "patch_embed", None), "img_size", None) or sides
     return [1, getattr(model, "in_chans", channels), *sides]
-
-
-def follow_blocks(model: nn.Module, placed: list[tuple[str, str, bool]]) -> None:
-    """Keep `feature_info` true. `placed`: each block's new path, its source's old one, and if it is new."""
-    info = vars(model).get("feature_info")
-    entries: Any = getattr(info, "info", info)
-    if not isinstance(entries, list) or not all(isinstance(e, dict) and "module" in e for e in entries):
-        return
-    by_module = {entry["module"]: entry for entry in entries}
-    if all(old in by_module for _, old, _ in placed) and len(by_module) > 1 and isinstance(info, list):
-        start = entries.index(by_module[placed[0][1]])
-        listed = [{**by_module[old], "module": new} for new, old, _ in placed]
-        entries[start : start + sum(not is_new for *_, is_new in placed)] = listed
-        return
-    # A feature is taken after the last of the new blocks that follow its own.
-    last, old_path = {}, ""
-    for new, old, is_new in placed:
-        last[old_path := old_path if is_new else old] = new
-    for index, entry in enumerate(entries):
-        for old, new in last.items():
-            if f"{entry['module']}.".startswith(f"{old}."):
-                entries[index] = {**entry, "module": new + entry["module"].removeprefix(old)}

@@ -49,7 +49,7 @@ class Reference(NamedTuple):
                 **layer_fields.stage_fields(self.owner.thing, self.name, new, len(order)),
             }
             for name, value in values.items():
-                if (old := vars(self.owner.thing).get(name, value)) != value:
+                if (old := dict(self.owner.items).get(name, value)) != value:
                     yield join(self.owner.path, name), (old, value)
 
 
@@ -137,11 +137,8 @@ def _by_kinds(value: Any, kinds: Sequence[object]) -> Meaning | None:
         chosen = {Meaning.KIND: value}
     for meaning, members in chosen.items():
         inside, outside = ({kinds[i] for i in places if (i in members) == is_in} for is_in in (True, False))
-        if (
-            len(inside) == 1
-            and outside
-            and inside.isdisjoint(outside)
-            and len(outside) < max(len(kinds) - len(members), 2)
-        ):
+        # Where every block is of a kind of its own, any single one would seem set apart.
+        is_telling = len(set(kinds)) < max(len(kinds), 3)
+        if is_telling and len(inside) == 1 and outside and inside.isdisjoint(outside):
             return meaning
     return None

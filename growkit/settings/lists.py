@@ -37,6 +37,15 @@ class BlockLists:
         walked = attributes.walk(model)
         self.model, self.paths, self.modules = model, paths, dict(walked)
         self.owners = attributes.owners(model, walked)
+        # A dictionary of settings, such as Lightning's `hparams`, has attributes like a config.
+        self.owners += [
+            attributes.Owner(
+                join(owner.path, name), value, [item for item in value.items() if str(item[0]).isidentifier()]
+            )
+            for owner in self.owners
+            for name, value in owner.items
+            if isinstance(value, dict) and attributes.is_record(name, value)
+        ]
         self._lengths = Counter(map(self.length, paths))
         # For the path of each config, the outermost module that is built from it.
         users = {id(vars(module).get("config")): path for path, module in reversed(walked)}
@@ -71,7 +80,9 @@ class BlockLists:
         """The outermost lists that the attribute at `path` can speak of."""
         home = self._home(path)
         if home not in self._outermost:
-            self._outermost[home] = _outermost([name for name in self.paths if is_under(name, home)])
+            self._outermost[home] = _outermost(
+                [name for name in self.paths if is_under(name, home) and self.length(name) > 1]
+            )
         return self._in_named_part(path, self._outermost[home])
 
     def of_length(self, path: str, length: int) -> list[str]:

@@ -12,7 +12,7 @@ from torch import nn
 from growkit.apply.chain import BlockChain
 from growkit.apply.copying import PartCopier
 from growkit.errors import some
-from growkit.integrations.timm import follow_blocks
+from growkit.integrations.timm_features import follow_blocks
 from growkit.limits import MAX_LAYERS
 from growkit.plan.block_lists import CONTAINERS, numbered
 from growkit.plan.change import Change
