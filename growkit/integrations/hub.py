@@ -61,7 +61,7 @@ _FETCHED = (
     *LABEL_FILES,
     *(f"{folder}/{name}" for folder, names in MODEL_FOLDERS.items() for name in names),
     *(f"[0-9]*_*/{name}" for name in MODULE_FILES),
-    *("config.json", "model_index.json", "*.index.json", "growkit*.json", "*.py", "*.model"),
+    *("config.json", "model_index.json", "*.index.json", "growkit*.json", OWN_WEIGHTS, "*.py", "*.model"),
     *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
 )
 # Other forms of the same weights, what training left, and data.
@@ -116,8 +116,8 @@ def download(name: str, *, weights: bool = True) -> Path:
         )
         for candidate in candidates:
             needed = [candidate]
-            if file or not candidate.endswith(".json"):
-                fetch(needed)
+            if file or not (candidate.endswith(".json") or candidate == OWN_WEIGHTS):
+                fetch([candidate, "config.json"])  # The client warns if it finds nothing at all.
             if candidate.endswith(".json") and (folder / candidate).is_file():
                 needed = sorted(set(json.loads((folder / candidate).read_bytes())["weight_map"].values()))
                 fetch([glob.escape(shard) for shard in needed])

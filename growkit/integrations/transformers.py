@@ -220,11 +220,11 @@ def fits_config(model: Any) -> bool:
         torch.random.fork_rng([]),
         Attempt("building from the config"),
     ):
-        return _shapes(type(model)(copy.deepcopy(model.config))) == _shapes(model)
+        return shapes_of(type(model)(copy.deepcopy(model.config))) == shapes_of(model)
     return False
 
 
-def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
     return {key: tensor.shape for key, tensor in model.state_dict().items()}
 
 

@@ -22,6 +22,8 @@ def suggest_architecture(model: nn.Module) -> Architecture | None:
     if diffusers.is_model(model) and type(model).__module__.startswith("diffusers."):
         with suppress(TypeError):
             return Architecture("diffusers", type(model).__name__, {"config": diffusers.public(model.config)})
+    if detector := torchvision.recognise_detector(model):
+        return Architecture("torchvision", *detector)
     states = [model.state_dict(), *standard_keys(model.state_dict())] if is_from(model, "torchvision") else []
     for match in (match for state in states for match in index.matches(state)):
         if match.library == "torchvision":

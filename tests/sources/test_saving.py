@@ -15,8 +15,8 @@ from torch import nn
 
 import growkit
 from growkit.api.checkpoint import expand_source
-from growkit.pipeline.history import History, history_of
-from growkit.sources.architectures import with_classes
+from growkit.pipeline.history import Architecture, History, history_of
+from growkit.sources.architectures import build, with_classes
 from growkit.sources.loading import load_into, read_extras
 from growkit.sources.naming import doubt_about
 from growkit.sources.saving import write_checkpoint
@@ -201,3 +201,13 @@ def test_a_new_head_keeps_the_body_and_the_name(tmp_path):
     new = growkit.load(tmp_path / "three.safetensors")
     assert new(X).shape == (2, 3)
     assert same_state(new.features.state_dict(), old.features.state_dict())
+
+
+def test_a_detector_on_a_pretrained_backbone_reloads_by_name(tmp_path):
+    options = {"num_classes": 3, "frozen_norms": True}
+    model = build(Architecture("torchvision", "fasterrcnn_mobilenet_v3_large_320_fpn", options), blank=True)
+    model.transform.min_size, model.transform.max_size, model.roi_heads.score_thresh = (32,), 32, 0.25
+    growkit.save(model, tmp_path / "detector.safetensors")
+    loaded = growkit.load(tmp_path / "detector.safetensors")
+    assert (repr(loaded), loaded.roi_heads.score_thresh) == (repr(model), 0.25)
+    assert same_state(loaded.state_dict(), model.state_dict())
