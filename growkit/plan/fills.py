@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from growkit.couple.expressions import Expressions
-from growkit.couple.holds import Cause, Hold, place
+from growkit.couple.holds import WHOLE_MULTIPLES, Cause, Hold, place
 from growkit.couple.layout import Dim, dims
 from growkit.couple.values import Centred, Coupling, Heads, Leaf, Mix, Mixing, Port, Role, Value
 from growkit.plan.demands import Demands, carriers
@@ -33,7 +33,7 @@ _PARAMETER_FILLS = {
     Role.UNIT: Fill.ONE,
 }
 _BUFFER_FILLS = {Role.BIAS: Fill.ZERO, Role.UNIT: Fill.ONE}
-_FIXED_EPS = "has an eps that is a literal or that no config states, exact only for whole multiples"
+_FIXED_EPS = "has an eps that is a literal or that no config states"
 _NEVER_LEARNS = "needs zeros from which new channels would never learn"
 
 
@@ -212,12 +212,13 @@ class Fills:
             )
 
         ways: list[Callable[[], bool]] = [partial(neutral, may_scale=True)]
-        if self.may_copy and all(map(self._is_whole_multiple, mixes)):
+        if is_whole := self.may_copy and all(map(self._is_whole_multiple, mixes)):
             # Under a norm of queries and keys, neutral entries would be zero in both.
             prefers_copies = self.request.init == "split" or dim in self._head_sizes
             ways[:0] = [copied] if prefers_copies else [partial(neutral, may_scale=False), copied]
         if not demands.first_that_works(ways):
-            self._refuse(dim, *(failures[0] if failures else (mixes[0], _FIXED_EPS)))
+            mix, why = failures[0] if failures else (mixes[0], _FIXED_EPS)
+            self._refuse(dim, mix, why if is_whole else f"{why}, {WHOLE_MULTIPLES}")
 
     def _meet_eps(
         self, dim: Dim, mixes: list[Mix], needs: Mapping[Value, tuple[Any, float]], may_scale: bool
@@ -358,8 +359,8 @@ class Fills:
 def _why_not_neutral(obstacle: Value | None) -> str:
     if obstacle and obstacle.node:
         source = place(obstacle.node.meta.get("operation", "a tensor"), obstacle.node.meta["module"])
-        return f"reads channels from {source}, exact only for whole multiples"
-    return "would change its scale, exact only for whole multiples"
+        return f"reads channels from {source}"
+    return "would change its scale"
 
 
 def _is_parameter(port: Port) -> bool:

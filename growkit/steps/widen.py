@@ -183,7 +183,7 @@ class Widen(Step):
                 trial.notes += planner.notes + _dropout_notes(planner)
                 trial.notes += alignment_notes(trial.model, planner)
                 held = {layer for group in planner.groups if group.dim.hold for layer in group.layers}
-                return trial.proof(plan, tensors, found, _changes(planner), held)
+                return trial.proof(plan, tensors, found, _changes(planner, resizing), held)
             del tensors
             self._hold_faults(trial, planner)
             resizing = planner.plan()
@@ -204,6 +204,11 @@ class Widen(Step):
             raise VerificationError(
                 f"the model gives another result on each call, even in eval mode: {trial.failure}; "
                 "switch off its randomness or the state that it keeps"
+            )
+        if planner.detector[0] and passes(roots):
+            raise VerificationError(
+                f"new classes change this detector's results ({overall}), as when it keeps every box; "
+                "set its score_thresh to 0.001 or more while it grows"
             )
         faults = find_faults(roots, passes)
         names = [group.name for group in planner.groups if planner.sizes.roots_of(group.dim).keys() & faults]
@@ -332,9 +337,18 @@ def _dropout_notes(planner: Planner) -> list[str]:
     return [note] if dropped else []
 
 
-def _changes(planner: Planner) -> list[GroupChange]:
-    changes = []
-    for group in planner.groups:
+def _changes(planner: Planner, resizing: Resizing) -> list[GroupChange]:
+    """The report's row for each group, and for each layer of a detector that has rows for its classes."""
+    changes, class_layers = [], [layer.path for layer in planner.detector[0]]
+    for path in class_layers:
+        rows = resizing.tensors[f"{path}.weight"].axes[-1]
+        added = rows.new_size - rows.old_size
+        changes.append(
+            GroupChange(
+                path, rows.old_size, rows.new_size, added, added // planner.request.outputs, None, None
+            )
+        )
+    for group in (group for group in planner.groups if set(group.writers).isdisjoint(class_layers)):
         why, added = group.dim.hold, planner.growth.get(group.dim, 0) * group.unit
         asked = planner.exact_amounts.get(group.dim) or planner.request.wanted(group.width)
         asked = added if planner.request.rounds_down and group.dim not in planner.exact_amounts else asked

@@ -97,6 +97,7 @@ def test_a_torchvision_detector_finds_what_it_did_and_trains_on_a_new_class(name
     x = [torch.rand(3, 32, 32)]
     grown = growkit.expand(model.eval(), (x,), outputs=2)
     assert len(model(x)[0]["boxes"])
+    assert any(group.after > group.before and not group.held for group in growkit.report(grown).groups)
     assert_close(grown(x), model(x), atol=1e-4, rtol=1e-4)
     target = {
         "boxes": torch.tensor([[4.0, 4, 20, 20]]),
@@ -104,3 +105,14 @@ def test_a_torchvision_detector_finds_what_it_did_and_trains_on_a_new_class(name
         "masks": torch.ones(1, 32, 32).byte(),
     }
     assert sum(grown.train()(x, [target]).values()).isfinite()
+
+
+def test_a_detector_that_would_list_the_new_class_is_told_what_to_set():
+    backbone = nn.Sequential(nn.Conv2d(3, 32, 16, 16))
+    backbone.out_channels = [32]
+    model = detection.ssd.SSD(backbone, DefaultBoxGenerator([[2]]), (32, 32), 2, score_thresh=0.0).eval()
+    x = ([torch.rand(3, 32, 32)],)
+    with pytest.raises(growkit.GrowkitError, match="score_thresh"):
+        growkit.expand(model, x, outputs=1)
+    model.score_thresh = 0.001
+    assert growkit.expand(model, x, outputs=1).head.classification_head.num_columns == 3
