@@ -1,8 +1,10 @@
 """Grow pretrained models with the command, and hand each to the tool that its user would turn to next.
 
-Needs sentence-transformers and gguf, and llama.cpp's programs on the PATH.
+Needs sentence-transformers, llama.cpp's programs on the PATH, and LLAMA_CPP to name the folder of its
+source, whose converter imports sentencepiece.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,13 +14,12 @@ import timm
 import torch
 import transformers
 from growkit.cli.main import growkit as command
-from llama_gguf import write_gguf
 from pretrained import TEXTS, say
-from sentence_transformers import SentenceTransformer
 
 import growkit
 
 TOKENS = 20
+QUESTION = "What is the capital of France?"
 
 
 def expand(name: str, folder: Path, *options: str) -> None:
@@ -41,7 +42,8 @@ def llama_cpp(name: str, folder: Path) -> None:
         )
         texts.append([tokenizer.decode(ids[0], skip_special_tokens=True).strip() for ids in outputs])
     say(name, f"the same greedy text for {sum(map(str.__eq__, *texts))} of {len(TEXTS)} prompts")
-    write_gguf(folder, folder / "F16.gguf")
+    converter = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
+    output_of(sys.executable, converter, folder, "--outtype", "f16", "--outfile", folder / "F16.gguf")
     for kind in ("Q8_0", "Q4_K_M"):
         output_of("llama-quantize", folder / "F16.gguf", folder / f"{kind}.gguf", kind, 1)
     for file in sorted(folder.glob("*.gguf")):
@@ -49,6 +51,8 @@ def llama_cpp(name: str, folder: Path) -> None:
         written = [output_of("llama-completion", *options, "-p", text) for text in TEXTS]
         written = [text.replace("[end of text]", "").strip() for text in written]
         say(name, f"{file.stem}: {sum(map(str.__eq__, texts[0], written))} the same; {written[0]!r}")
+    chat = ["-m", folder / "F16.gguf", "-n", 40, "--temp", 0, "-t", 1, "-c", 256, "--single-turn", "--jinja"]
+    say(name, f"in a chat: {output_of('llama-completion', *chat, '-p', QUESTION).strip()!r}")
 
 
 def to_a_size(name: str, folder: Path) -> None:
@@ -71,6 +75,8 @@ def to_a_size(name: str, folder: Path) -> None:
 
 
 def sentences(name: str, folder: Path) -> None:
+    from sentence_transformers import SentenceTransformer
+
     expand(name, folder, "--channels", "64")
     old, new = (SentenceTransformer(str(source), device="cpu").encode(TEXTS) for source in (name, folder))
     say(name, f"SentenceTransformer's embeddings differ by {abs(old - new).max():.0e}")

@@ -1,6 +1,7 @@
 """For each library, where a module keeps the settings that it was built from, and how to build it again."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -102,5 +103,5 @@ def set_label_count(settings: Any, count: int) -> None:
 
 
 def name_as_built(name: str) -> str:
-    """The name that the constructor gave a tensor. peft moves the layers that it adapts one level down."""
-    return name.replace(".base_layer.", ".")
+    """The path that the constructor gave something. peft, checkpointing and compiling wrap layers later."""
+    return re.sub(r"\.(base_layer|_checkpoint_wrapped_module|_orig_mod)(?=\.)", "", name)

@@ -112,6 +112,7 @@ def rebuild(
         join(config.path, path): _before_truncation(number, log.truncated if path.endswith(_WIDTHS) else [])
         for path, number in attributes.numbers(module).items()
     }
+    numbers |= {path: numbers[built] for path in known if (built := configs.name_as_built(path)) in numbers}
     return Rebuild(config, module, settings, fields, shapes, numbers, watcher.constants, log.guards)
 
 

@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub import PyTorchModelHubMixin
 from support import Net, conv, images, mlp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 
 import growkit
@@ -197,3 +198,13 @@ def test_the_report_names_what_servers_lose_and_gives_no_advice_that_fails():
     grown = growkit.expand(model, torch.randint(9, (2, 5)), channels=8)
     assert "264 is no longer a multiple of 256" in notes(grown) and "split over 2 GPUs" in notes(grown)
     assert "ratio=2" not in str(growkit.report(grown))
+
+
+def test_a_config_binds_through_the_wrappers_of_its_blocks():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=9, intermediate_size=8, **TINY))
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    grown = growkit.expand(model.eval(), ids := torch.randint(9, (2, 5)), channels=8)
+    rebuilt = type(model)(grown.config).eval()
+    rebuilt.load_state_dict(grown.state_dict())
+    assert rebuilt.config.hidden_size > 16
+    assert_close(rebuilt(ids).logits, model(ids).logits, **CLOSE)
