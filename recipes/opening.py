@@ -48,7 +48,8 @@ def open_model(name: PathLike | nn.Module, architecture: Architecture = None) ->
         source = Source(found, Path()) if isinstance(found, nn.Module) else open_source(found, architecture)
     except CheckpointError as error:
         # These commands have another name for the option that gives a file's architecture.
-        message = str(error).replace("--model", "--architecture").replace("model=", "architecture=")
+        message = str(error).partition(" or growkit.load(")[0].replace("--model", "--architecture")
+        message = message.replace("model=", "architecture=")
         raise CheckpointError(message) from error
     if UNFINISHED in (notes := source.stored_notes):
         raise CheckpointError(f"{name} is an unfinished lesson; repeat its command to finish it")

@@ -14,7 +14,7 @@ import growkit.api.storage  # noqa: F401  (registers the readers)
 from growkit.api.training_state import TrainingState
 from growkit.errors import CheckpointError, some
 from growkit.integrations import diffusers, sentence_transformers
-from growkit.integrations.labels import class_names
+from growkit.integrations.labels import class_count, class_names
 from growkit.integrations.training_checkpoints import trainer_optimizer
 from growkit.integrations.transformers import (
     StockLoaderWarning,
@@ -93,9 +93,15 @@ def expand_source(
             _check_output(output, source.path, force)
         if dtype:
             source.notes += _convert(core, getattr(torch, dtype))
-        width, count = output_width(core), len(class_names(core))
+        width, count = output_width(core), class_count(core)
+        if (parts := _folder_parts(source)) and is_safetensors(output):
+            raise CheckpointError(f"one file has no room for {parts}; name a folder with -o")
         growth = _grow(source, steps, training)
-        _check_result(source, steps, output)
+        is_free = not any(getattr(step, "native", False) for step in steps)
+        if parts and (runs_own_code(core) or not is_free) and not fits_config(core):
+            raise CheckpointError(
+                f"the config can't state this growth, so the model would not open with {parts}"
+            )
         growth.report.notes[:0] = source.notes
         if dry_run and is_lazy(core):
             growth.confirm(core)
@@ -106,7 +112,7 @@ def expand_source(
             if source.folder:
                 used = [source.path, *files_of(source.path), *source.folder.glob("adapter_*")]
                 growth.report.notes += copy_companions(
-                    source.folder, folder, used, count, class_names(core)[count:]
+                    source.folder, folder, used, count, class_names(core)[count:] if count else []
                 )
                 sentence_transformers.widen_layers(folder, width, output_width(core))
                 if not dtype:
@@ -125,7 +131,7 @@ def expand_source(
             elif not dry_run:
                 with _files_beside(output, growth) if is_safetensors(output) else nullcontext():
                     is_native = _write(source, growth, output, complete, force)
-    if source.folder and is_safetensors(output):
+    if source.folder and is_safetensors(output) and has_config(core):
         growth.report.notes.append("one file has no room for a tokenizer or the folder's other files")
     stored = {
         id(tensor): tensor for tensor in core.state_dict(keep_vars=True).values() if torch.is_tensor(tensor)
@@ -146,18 +152,12 @@ def _loader(source: Source, output: Path, model: str | None) -> str:
     return f"growkit.load({str(output)!r}{argument})"
 
 
-def _check_result(source: Source, steps: Sequence[Step], output: Path) -> None:
-    """Refuse an output that would lose a folder's own code, or its sentence-transformers' layers."""
-    if not source.folder or not has_config(model := source.model):
-        return
-    has_code = runs_own_code(model)
-    layers = sentence_transformers.read_layers(source.folder)
-    what = "its own code" if has_code else "its layers of sentence-transformers"
-    if is_safetensors(output) and (has_code or any(layer.tensors for layer in layers)):
-        raise CheckpointError(f"one file has no room for {what}; name a folder with -o")
-    is_native = any(getattr(step, "native", False) for step in steps)
-    if (has_code or (layers and is_native)) and not fits_config(model):
-        raise CheckpointError(f"the config can't state this growth, so the model would not open with {what}")
+def _folder_parts(source: Source) -> str:
+    """Name what is part of the model's function and only an ordinary folder can hold. Empty if nothing is."""
+    if runs_own_code(source.model):
+        return "its own code"
+    has_layers = source.folder and sentence_transformers.layer_names(source.folder)
+    return "its layers of sentence-transformers" if has_layers else ""
 
 
 def _training_state(source: Source, output: Path, trainer_file: Path | None) -> TrainingState | None:

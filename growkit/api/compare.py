@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from growkit.api.storage import stored_model
-from growkit.errors import VerificationError, refusing
-from growkit.integrations import sentence_transformers
+from growkit.errors import Attempt, VerificationError, refusing
+from growkit.integrations import sentence_transformers, tokenizers
 from growkit.integrations.labels import class_names
 from growkit.integrations.transformers import has_config, output_width
 from growkit.pipeline.history import History, history_of
@@ -161,11 +162,22 @@ def _other_facts(before: Source, after: Source) -> Iterator[str]:
         yield "the names of the classes"
     if any(old[key] and new[key] and old[key] != new[key] for key in ("stored", "timm", "beside")):
         yield "the preprocessing"
-    if before.has_folder and after.has_folder:
-        ours, theirs = (sentence_transformers.read_layers(source.path.parent) for source in (before, after))
+    if before.folder and after.folder:
+        if not _keeps_tokens(before.folder, after.folder):
+            yield "the ids of the tokens"
+        ours, theirs = map(sentence_transformers.read_layers, (before.folder, after.folder))
         widths = [output_width(source.model) for source in (before, after)]
         if not sentence_transformers.are_alike(sentence_transformers.widened(ours, *widths), theirs):
             yield "the layers of sentence-transformers"
+
+
+def _keeps_tokens(old: Path, new: Path) -> bool:
+    """Whether each token of the old folder's tokenizer has the same id in the new one's."""
+    if tokenizers.has_tokenizer(old) and tokenizers.has_tokenizer(new):
+        with Attempt("opening the tokenizers"):
+            ours, theirs = (tokenizers.open_tokenizer(folder).get_vocab() for folder in (old, new))
+            return bool(ours.items() <= theirs.items())
+    return True
 
 
 def _facts(source: Source) -> dict[str, Any]:

@@ -43,14 +43,14 @@ MODEL_FILES = (
     .gitattributes
     """.split(),  # noqa: SIM905
 )
-# Subfolders that belong to the model, each with the files in it that do.
-MODEL_FOLDERS = {
-    "additional_chat_templates": ["*.jinja"],
-    "*tokenizer": TOKENIZER_FILES,
-    "language_model": ["attrs.json", "unigrams.txt", "*.arpa", "*gram*.bin"],
-}
 # Of the layers that sentence-transformers runs after the model, each in a numbered folder.
 MODULE_FILES = ("config.json", "*_config.json", "model.safetensors", "pytorch_model.bin", *TOKENIZER_FILES)
+# Subfolders that belong to the model, each with the files in it that do. A tokenizer of sound has weights.
+MODEL_FOLDERS = {
+    "additional_chat_templates": ["*.jinja"],
+    "*tokenizer": MODULE_FILES,
+    "language_model": ["attrs.json", "unigrams.txt", "*.arpa", "*gram*.bin"],
+}
 LABEL_FILES = [
     f"*{word}*.{suffix}"
     for word in ("label", "class", "synset", "categor")

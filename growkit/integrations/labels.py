@@ -1,5 +1,6 @@
 """The names of a classifier's classes, where transformers and timm keep them."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,12 @@ def class_names(model: Any) -> list[str]:
         names = notes[run_note.NOTE]["classes"]
         return names + placeholders(len(names), run_note.output_count(model))
     return _library_names(model)
+
+
+def class_count(model: Any) -> int:
+    """The number of classes. Every config of transformers has labels, also where the model has no classes."""
+    has_none = has_config(model) and not re.search("Classif|Detect|Segment", type(model).__name__)
+    return 0 if has_none else len(class_names(model))
 
 
 def _library_names(model: Any) -> list[str]:

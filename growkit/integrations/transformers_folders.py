@@ -69,6 +69,9 @@ def _own_class(
     references = sorted({reference for auto, reference in code.items() if auto != "AutoConfig"})
     named = [name for name in references if [name.rpartition(".")[2]] == settings.get("architectures")]
     kinds = [load(reference, folder) for reference in named or references]
+    autos = {reference: auto for auto, reference in code.items()}
+    for kind, reference in zip(kinds, named or references, strict=True):
+        kind.register_for_auto_class(autos[reference])  # So that `save_pretrained` copies the code.
     return _fitting_class(kinds or [class_and_config(settings, folder)[0]], config, keys, folder), config
 
 
@@ -103,7 +106,7 @@ def without_local_paths(settings: Any) -> Any:
     return {
         key: without_local_paths(value)
         for key, value in settings.items()
-        if not (key.endswith(("name_or_path", "_file")) and isinstance(value, str) and _LOCAL.match(value))
+        if not (key.endswith(("name_or_path", "file")) and isinstance(value, str) and _LOCAL.match(value))
     }
 
 

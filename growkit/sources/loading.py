@@ -10,7 +10,7 @@ from growkit.errors import CheckpointError
 from growkit.integrations.wrappers import refresh_wrappers
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import History
-from growkit.sources.opening import restore
+from growkit.sources.opening import check_layers, restore
 from growkit.sources.weights import read_weights
 from growkit.store import metadata
 from growkit.store.files import PathLike
@@ -35,7 +35,8 @@ def load_into(model: nn.Module, path: PathLike) -> tuple[Tensors, dict[str, Any]
     """Grow and fill the model itself. Parameters that grow become new objects; a refusal changes nothing."""
     record, tensors, extras = _read(path)
     core = core_of(model)
-    restore(copy_with(core, {}), record, tensors, None)
+    restore(trial := copy_with(core, {}), record, tensors, None)
+    check_layers(trial, record, path)
     restore(core, record, tensors, None)
     refresh_wrappers(model)
     return extras, record.notes

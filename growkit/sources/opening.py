@@ -22,7 +22,6 @@ from growkit.sources.correction import replanned
 from growkit.sources.differences import computes_the_same
 from growkit.sources.edits import Edits, apply_early, apply_late
 from growkit.sources.examples import example_for
-from growkit.sources.label_files import labels_in
 from growkit.sources.locating import locate, settings_beside
 from growkit.sources.pretrained import Pretrained, read_pretrained
 from growkit.sources.replay import assign, best_spelling, fitted, refusing_misfits, replay
@@ -100,8 +99,10 @@ def open_source(
     if (architecture := opened.architecture) and (doubt := naming.doubt_about(architecture)):
         if not may_guess:
             flag = "module:factory" if architecture.unknown else architecture
+            is_bare = not architecture.unknown and not (history_of(opened.model) or History()).plans
+            ways = f"the file name {architecture.name}{opened.path.suffix}, " * is_bare + f"--model {flag}"
             raise CheckpointError(
-                f"can't tell which network {source} is: {doubt}. Say which, as in --model {flag} or "
+                f"can't tell which network {source} is: {doubt}. Say which, as with {ways} or "
                 f"growkit.load({os.fspath(source)!r}, {naming.model_argument(architecture)})"
             )
         opened.notes.append(f"{doubt}. They grow alike; say which it is when you load it")
@@ -138,9 +139,7 @@ def _open(
         opened = _built(path, weights, record or metadata.Record(History()), settings, model)
         if record is None:
             _rule_out_alternatives(opened, weights)
-    return replace(
-        opened, notes=notes + opened.notes, left_out=weights.left_out, labels=labels_in(weights.metadata)
-    )
+    return replace(opened, notes=notes + opened.notes, left_out=weights.left_out, labels=weights.labels)
 
 
 def _of_transformers(pretrained: Pretrained, path: Path) -> Source:
@@ -178,9 +177,8 @@ def _built(
             architecture = replace(architecture, inferred=True, unknown=heads)
         tensors = keys.reparametrise(core, tensors)
     restore(core, record, tensors, architecture)
-    is_inferred = record.history.architecture and record.history.architecture.inferred
-    if given is not None and not is_inferred and (other := layers.other_signatures(core, record.layers)):
-        raise CheckpointError(f"the model is not the one that {path} was saved from: {some(other, 3)}")
+    if given is not None:
+        check_layers(core, record, path)
     run_note.attach(core, record.notes)
     if timm.is_config(settings):
         timm.adopt_config(core, settings)
@@ -251,6 +249,13 @@ def _architecture(
     if diffusers.is_config(settings):
         return Architecture("diffusers", str(settings["_class_name"]), {"config": diffusers.public(settings)})
     return naming.inferred(tensors, path)
+
+
+def check_layers(model: nn.Module, record: metadata.Record[History], path: PathLike) -> None:
+    """Refuse a model of the user's that has other layers than the file's, unless those were a guess."""
+    is_inferred = record.history.architecture and record.history.architecture.inferred
+    if not is_inferred and (other := layers.other_signatures(model, record.layers)):
+        raise CheckpointError(f"the model is not the one that {path} was saved from: {some(other, 3)}")
 
 
 def restore(

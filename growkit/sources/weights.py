@@ -15,6 +15,7 @@ from growkit.errors import CheckpointError, first_line, refusing, some
 from growkit.integrations.json_files import read_json
 from growkit.integrations.training_checkpoints import hyperparameters
 from growkit.sources import distributed
+from growkit.sources.label_files import labels_in
 from growkit.sources.pickles import unpickle
 from growkit.store.files import is_safetensors
 from growkit.store.metadata import Tensors
@@ -34,6 +35,8 @@ class Weights:
     left_out: str = ""
     # What Lightning would build the model from.
     hyperparameters: dict[str, Any] | None = None
+    # The entries of the metadata, or of a training checkpoint, that name classes.
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 def read_weights(path: Path, as_safetensors: bool = False) -> Weights:
@@ -59,7 +62,8 @@ def read_weights(path: Path, as_safetensors: bool = False) -> Weights:
 
 def _read_safetensors(path: Path) -> Weights:
     with safe_open(path, "pt") as file:
-        return Weights({name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {})  # noqa: SIM118
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return Weights(tensors, metadata := file.metadata() or {}, labels=labels_in(metadata))
 
 
 def shards_of(index: Path) -> list[Path]:
@@ -96,7 +100,7 @@ def _read_pickle(path: Path) -> Weights:
     record = content.get(RECORD_KEY)
     stored = {str(name): str(text) for name, text in record.items()} if isinstance(record, dict) else {}
     tensors = {name: values_of(tensor) for name, tensor in found[key].items()}
-    return Weights(tensors, stored, left_out, hyperparameters(content))
+    return Weights(tensors, stored, left_out, hyperparameters(content), labels_in(content))
 
 
 def _state_dicts(content: Any, place: str, depth: int = 4) -> Iterator[tuple[str, Tensors]]:

@@ -157,9 +157,7 @@ def test_a_file_of_an_earlier_version_opens_as_the_network_that_it_was_taken_for
 
 def test_class_names_in_a_checkpoint_follow_its_weights(tmp_path):
     about = {"class_names": ["cat", "dog"], "labels": ["cat", "cat", "dog"], "data": "/home/me"}
-    save_file(
-        small_cnn().state_dict(), grown := tmp_path / "last.safetensors", {"class_names": '["cat", "dog"]'}
-    )
+    torch.save({"model": small_cnn().state_dict(), **about}, grown := tmp_path / "last.pt")
     for _ in range(2):
         grown = expand_source(str(grown), [growkit.Widen(channels=1)], None, model="support:small_cnn").path
     with safe_open(grown, "pt") as file:

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models
 from torch.testing import assert_close
 
 import growkit
@@ -68,7 +69,8 @@ def with_code(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-def test_a_folders_code_runs_when_asked_and_goes_with_the_grown_model(with_code, either_way):
+def test_a_folders_code_runs_when_asked_and_goes_with_the_grown_model(with_code, monkeypatch):
+    monkeypatch.setattr("growkit.sources.sharded.STREAMED_BYTES", 0)
     folder, stock = with_code
     with pytest.raises(growkit.GrowkitError, match="--trust-remote-code"):
         grown(folder, Widen(channels=8))
@@ -87,6 +89,11 @@ def test_a_folders_code_can_be_declined_and_is_never_dropped_unasked(with_code, 
     path = grown(folder, Deepen(blocks=1), trust_remote_code=False).path
     assert not list(path.glob("*.py"))
     assert_close(growkit.load(path)(IDS).logits, stock)
+
+
+def test_save_keeps_the_code_that_load_has_run(with_code, tmp_path):
+    growkit.save(growkit.load(with_code[0], trust_remote_code=True), tmp_path / "new")
+    assert_close(growkit.load(tmp_path / "new", trust_remote_code=True)(IDS).logits, with_code[1] + 3)
 
 
 def test_a_saved_subclass_is_not_opened_as_its_base(tmp_path):
@@ -181,13 +188,16 @@ def test_verify_allows_for_the_rounding_that_took_place_and_no_more(family, tmp_
     assert changed.unrounded[0] > changed.unrounded[1] and not changed.passes()
 
 
-def test_verify_compares_the_names_of_classes(tmp_path):
+def test_verify_compares_the_names_of_classes_and_tokens(tmp_path):
     model = qwen(transformers.Qwen2ForSequenceClassification)
     for name, labels in {"old": ["good", "bad"], "new": ["bad", "good"]}.items():
         model.config.id2label = dict(enumerate(labels))
         model.save_pretrained(tmp_path / name)
+        words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(labels)}, "bad"))
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / name)
     assert compare_sources(tmp_path / "old", tmp_path / "new", None, ()).others == [
-        "the names of the classes"
+        "the names of the classes",
+        "the ids of the tokens",
     ]
 
 
