@@ -17,7 +17,6 @@ from growkit.sources import naming
 from growkit.sources.opening import Source, open_source
 from growkit.store import run_note
 from growkit.store.files import PathLike
-from growkit.store.readers import READERS, kind_in
 
 # The note that marks a lesson in progress.
 UNFINISHED = "unfinished_lesson"
@@ -53,7 +52,7 @@ def open_model(name: PathLike | nn.Module, architecture: Architecture = None) ->
         raise CheckpointError(message) from error
     if UNFINISHED in (notes := source.stored_notes):
         raise CheckpointError(f"{name} is an unfinished lesson; repeat its command to finish it")
-    kind, core = kind_in(notes), core_of(source.model)
+    kind, core = source.kind, core_of(source.model)
     if _takes_no_images(core):
         raise ConfigError(
             f"{type(core).__name__} does not take images, and this command is for image classifiers only"
@@ -64,8 +63,7 @@ def open_model(name: PathLike | nn.Module, architecture: Architecture = None) ->
     else:
         folder = source.path.parent if source.path.name else None
         start = Start(preprocessing=None if kind else preprocessing_of(core, folder))
-    model = READERS[kind](source.model, source.extras, notes) if kind else source.model
-    return Opened(model, start, kind, source.notes)
+    return Opened(source.whole_model(), start, kind, source.notes)
 
 
 def _takes_no_images(model: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Grow a checkpoint from file to file."""
 
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-import growkit.api.storage  # noqa: F401  (registers the readers)
 from growkit.api.training_state import TrainingState
 from growkit.errors import CheckpointError, some
 from growkit.integrations import diffusers, sentence_transformers
@@ -38,7 +38,6 @@ from growkit.sources.stock import has_stock_folder, stock_loader
 from growkit.sources.unused import after_growth
 from growkit.steps import Step
 from growkit.store.files import as_private_as, atomic, claimed, is_pickle, is_safetensors
-from growkit.store.readers import kind_in
 from growkit.trace.example import Examples
 from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
 
@@ -76,8 +75,10 @@ def expand_source(
     source = open_source(
         name, model, shapes, lazy=trainer_file is None, may_guess=True, trust_remote_code=trust_remote_code
     )
-    if kind := kind_in(source.stored_notes):
-        raise CheckpointError(f"{name} is a {kind} model, and would lose that; grow it while it trains")
+    if source.kind:
+        raise CheckpointError(
+            f"{name} is a {source.kind} model, and would lose that; grow it while it trains"
+        )
     if source.extras:
         source.notes.append("the masks and training state beside the model are not carried over")
     if drop_unused and source.unused:
@@ -229,19 +230,14 @@ def _write(
 
 
 def _beside(name: str, is_folder: bool) -> Path:
-    """Next to the file or folder that the user named; for a hub id, in the working folder."""
-    given = Path(name)
-    if given.is_dir():
-        base = given.absolute() if given.name else given.resolve()
-        base = base.resolve() if base.name == ".." else base
-    else:
-        base = (
-            given.with_name(re.split(r"(?i)\.safetensors", given.name)[0])
-            if given.exists()
-            else Path(re.split(r"@|\.safetensors", given.name)[0])
-        )
-        base = base.with_suffix("") if given.exists() and base == given else base
-    return base.with_name(f"{base.name}-grown{'' if is_folder else '.safetensors'}")
+    """Name an output next to the file or folder that the user named; for a hub id, in the working folder."""
+    given = Path(os.path.abspath(name)) if Path(name).name in ("", "..") else Path(name)
+    stem = given.name if given.is_dir() else re.split(r"(?i)\.safetensors", given.name)[0]
+    if not given.exists():
+        given, stem = Path(given.name), stem.partition("@")[0]
+    elif given.is_file() and stem == given.name:
+        stem = given.stem
+    return given.with_name(f"{stem}-grown{'' if is_folder else '.safetensors'}")
 
 
 def _check_output(output: Path, source: Path, force: bool) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from growkit.api.storage import stored_model
 from growkit.errors import Attempt, VerificationError, refusing
 from growkit.integrations import sentence_transformers, tokenizers
 from growkit.integrations.labels import class_names
@@ -24,7 +23,6 @@ from growkit.sources.opening import Source, open_source
 from growkit.sparse.discriminant import scores
 from growkit.sparse.routed_model import RoutedModel
 from growkit.store import run_note
-from growkit.store.readers import kind_in
 from growkit.trace.explore import trace_model
 from growkit.trace.tensors import count_parameters, named_tensors
 from growkit.verify.difference import difference
@@ -65,7 +63,7 @@ def compare_sources(
     # A bare file that fits several models is the one that the new file says it was grown as.
     is_named = after.architecture and after.architecture.library in ("torchvision", "timm")
     before = open_source(old, model, shapes, str(after.architecture) if is_named else None, **options)
-    kinds = [kind_in(source.stored_notes) or "plain" for source in (before, after)]
+    kinds = [source.kind or "plain" for source in (before, after)]
     if kinds[0] != kinds[1]:
         raise VerificationError(f"{old} is a {kinds[0]} model, and {new} a {kinds[1]} one")
     counts = count_parameters(before.model), count_parameters(after.model)
@@ -140,7 +138,7 @@ def _decisions(source: Source, before: Source) -> list[torch.Tensor]:
 
     Noise is routed to one task, so each task's network and the router's scores are listed too.
     """
-    model: Any = stored_model(source).float()
+    model: Any = source.whole_model().float()
     if not isinstance(model, RoutedModel):
         generator = torch.Generator().manual_seed(0)
         pixels = torch.rand(4, 3, *[model.preprocessing.size] * 2, generator=generator)

@@ -5,15 +5,13 @@ from pathlib import Path
 
 from torch import nn
 
-import growkit.sparse.routed_model  # noqa: F401  (registers its reader)
 from growkit.errors import some
 from growkit.integrations.transformers import has_config, warn_of_stock_saving
 from growkit.pipeline.history import history_of
-from growkit.sources.opening import Source, open_source
+from growkit.sources.opening import open_source
 from growkit.sources.pretrained import unify_dtypes
 from growkit.sources.saving import write
 from growkit.store.files import PathLike, claimed
-from growkit.store.readers import READERS, kind_in
 
 
 def save(model: nn.Module, path: PathLike) -> None:
@@ -47,12 +45,6 @@ def load(
         warnings.warn(f"{name} has no place for these weights: {some(list(source.unused))}", stacklevel=2)
     if has_config(source.model):
         unify_dtypes(source.model)
-    if (history := history_of(source.model)) and history.plans and not kind_in(source.stored_notes):
+    if (history := history_of(source.model)) and history.plans and not source.kind:
         warn_of_stock_saving(source.model)
-    return stored_model(source)
-
-
-def stored_model(source: Source) -> nn.Module:
-    """Return what a file holds: its network, or the classifier or routed model around that."""
-    kind = kind_in(source.stored_notes)
-    return READERS[kind](source.model, source.extras, source.stored_notes) if kind else source.model
+    return source.whole_model()

@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,7 @@ from growkit.integrations.libraries import is_from, optional
 from growkit.limits import MAX_AMOUNT, MAX_LAYERS
 
 # Config entries that would fetch or run something.
-_UNSAFE_CONFIG = (
-    "auto_map",
-    "attn_implementation",
-    "experts_implementation",
-    "use_pretrained",
-    "name_or_path",
-)
+_UNSAFE_CONFIG = re.compile("auto_map|(attn|experts)_implementation|use_pretrained|name_or_path")
 _DEPTH = re.compile(r"(^|_)(layers?|blocks?|depths?)$")
 
 
@@ -95,27 +89,29 @@ def offline() -> Iterator[None]:
 
 
 def class_and_config(settings: dict[str, Any], folder: Path) -> tuple[Any, Any]:
+    """Return the class that a config.json names, or else its family's base class, and the config."""
     if settings.get("quantization_config"):
         raise CheckpointError(f"{folder} holds a quantised model; grow the floating-point model")
-    kind = transformers_class(_class_name(settings))
+    known = [
+        name for name in (named_class(settings), *family(settings)) if hasattr(optional("transformers"), name)
+    ]
+    kind = transformers_class(known[0] if known else named_class(settings) or str(settings["model_type"]))
     return kind, _config(kind, settings)
 
 
-def _class_name(settings: dict[str, Any]) -> str:
-    """transformers itself goes by `model_type`, so old folders name classes that it no longer has."""
-    auto, family = optional("transformers.models.auto.modeling_auto"), str(settings["model_type"])
-    names = settings.get("architectures") or [auto.MODEL_MAPPING_NAMES.get(family, family)]
-    name = str(names[0] if isinstance(names, list) else names)
-    if hasattr(optional("transformers"), name):
-        return name
-    tables = [table for key, table in vars(auto).items() if re.fullmatch("MODEL_.*MAPPING_NAMES", key)]
-    known = [found for table in tables if isinstance(found := table.get(family), str)]
-    task = re.search("(For[A-Z].*|LMHeadModel|Model)$", name)
-    alike = [found for found in known if found.lower() == name.lower()]
-    if task and task[0] == "LMHeadModel":
-        alike += filter(None, [auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)])
-    alike += [found for found in known if task and found.endswith(task[0])]
-    return alike[0] if alike else name
+def named_class(settings: dict[str, Any]) -> str:
+    names = settings.get("architectures") or [""]
+    return str(names[0] if isinstance(names, list) else names)
+
+
+def family(settings: dict[str, Any]) -> list[str]:
+    """Name the classes that the Auto classes have for the config's type of model, the base class first."""
+    auto = vars(optional("transformers.models.auto.modeling_auto"))
+    tables = [
+        auto["MODEL_MAPPING_NAMES"],
+        *(auto[key] for key in auto if re.fullmatch("MODEL_FOR.*_NAMES", key)),
+    ]
+    return [name for table in tables if isinstance(name := table.get(str(settings["model_type"])), str)]
 
 
 def _config(kind: Any, settings: dict[str, Any]) -> Any:
@@ -162,31 +158,30 @@ def transformers_class(name: str) -> Any:
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise CheckpointError(
             f"transformers has no model class {name[:100]!r}, and the folder has no code for it that "
-            "growkit may run; load it yourself and use growkit.expand, or pass --model module:factory"
+            "growkit may run; load it yourself and use growkit.expand, pass --model module:factory, or "
+            'correct "architectures" in config.json'
         )
     return found
 
 
-def without_code(config: Any) -> Any:
+def without_entries(config: Any, is_unwanted: Callable[[str, Any], Any]) -> Any:
+    """Return a config as JSON without certain entries, at any depth."""
     if not isinstance(config, dict):
         return config
-    safe = {
-        key: value for key, value in config.items() if not any(word in str(key) for word in _UNSAFE_CONFIG)
-    }
-    return {key: without_code(value) for key, value in safe.items()}
+    return {k: without_entries(v, is_unwanted) for k, v in config.items() if not is_unwanted(str(k), v)}
+
+
+def without_code(config: Any) -> Any:
+    return without_entries(config, lambda key, _: _UNSAFE_CONFIG.search(key))
 
 
 def build(name: str, options: dict[str, Any]) -> nn.Module:
     kind = transformers_class(name)
     with offline(), quietly():
-        model = kind(_config(kind, _with_floats(options["config"])))
+        model = kind(_config(kind, json.loads(json.dumps(options["config"]), object_hook=special_float)))
         if options.get("generation_config"):
             model.generation_config = type(model.generation_config).from_dict(options["generation_config"])
     return model
-
-
-def _with_floats(settings: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(settings), object_hook=special_float)
 
 
 def special_float(entry: dict[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,13 @@ from torch import nn
 
 from growkit.errors import Attempt, CheckpointError, some
 from growkit.integrations.libraries import optional
-from growkit.integrations.transformers import class_and_config
+from growkit.integrations.transformers import (
+    class_and_config,
+    family,
+    named_class,
+    transformers_class,
+    without_entries,
+)
 
 ADAPTER_CONFIG = "adapter_config.json"
 # In the config of a saved model whose class is the user's own, and whose code is not in the folder.
@@ -53,8 +59,12 @@ def folder_class(
             "that class's from_pretrained, and grow it in Python"
         )
     kind, config = class_and_config(settings, folder)
-    if not settings.get("architectures"):
-        kind = _fitting_class([kind, *_family(str(settings["model_type"]))], config, keys, folder)
+    if (name := named_class(settings)) != kind.__name__:
+        # Old folders spell a class in another way. Any other name is that of code which is not here.
+        spellings = ["", *(each.lower() for each in family(settings))]
+        if not (code or name.lower() in spellings or name.endswith("WithLMHeadModel")):
+            transformers_class(name)
+        kind = _fitting_class(list(map(transformers_class, family(settings))), config, keys, folder)
     config.architectures = [kind.__name__]
     if getattr(config, "output_attentions", False):
         config._attn_implementation = "eager"  # noqa: SLF001  (the only one that returns them)
@@ -67,7 +77,7 @@ def _own_class(
     config = optional("transformers").AutoConfig.from_pretrained(folder, trust_remote_code=True)
     load = optional("transformers.dynamic_module_utils").get_class_from_dynamic_module
     references = sorted({reference for auto, reference in code.items() if auto != "AutoConfig"})
-    named = [name for name in references if [name.rpartition(".")[2]] == settings.get("architectures")]
+    named = [name for name in references if name.rpartition(".")[2] == named_class(settings)]
     kinds = [load(reference, folder) for reference in named or references]
     autos = {reference: auto for auto, reference in code.items()}
     for kind, reference in zip(kinds, named or references, strict=True):
@@ -101,22 +111,9 @@ def runs_own_code(model: Any) -> bool:
 
 def without_local_paths(settings: Any) -> Any:
     """Return a config without the entries that say where on its author's disk it came from."""
-    if not isinstance(settings, dict):
-        return settings
-    return {
-        key: without_local_paths(value)
-        for key, value in settings.items()
-        if not (key.endswith(("name_or_path", "file")) and isinstance(value, str) and _LOCAL.match(value))
-    }
-
-
-def _family(model_type: str) -> Iterator[Any]:
-    """The classes that transformers' Auto classes have for a type of model."""
-    tables = vars(optional("transformers.models.auto.modeling_auto"))
-    for key, table in tables.items():
-        if re.fullmatch("MODEL_.*MAPPING_NAMES", key) and isinstance(name := table.get(model_type), str):
-            with Attempt(f"importing {name}"):
-                yield getattr(optional("transformers"), name)
+    return without_entries(
+        settings, lambda key, value: key.endswith(("name_or_path", "file")) and _LOCAL.match(str(value))
+    )
 
 
 def _fitting_class(kinds: list[Any], config: Any, keys: Collection[str], folder: Path) -> Any:

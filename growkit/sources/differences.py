@@ -156,12 +156,8 @@ def same_weights(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor])
 
 def edits_to_grown_parts(model: nn.Module, changes: Sequence[Change]) -> Edits:
     """Find where the model is not as its growths left it. This needs no second model."""
-    edits, first, tensors, numbers = (
-        Edits(),
-        first_names(model),
-        model.state_dict(),
-        attributes.numbers(model),
-    )
+    edits, first, tensors = Edits(), first_names(model), model.state_dict()
+    numbers = attributes.numbers(model)
     sizes = {
         (renamed_by(changes[number:], name), axis.axis): axis.new_size
         for number, change in enumerate(changes, 1)

@@ -3,13 +3,10 @@
 Each edit states how a part is in the end, so it holds whether it was made before, between or after the steps.
 """
 
-from __future__ import annotations
-
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import nn
 
 from growkit.sources import layers
@@ -19,27 +16,19 @@ from growkit.trace import attributes
 from growkit.trace.tensors import count_parameters
 
 
-@dataclass
-class Edits:
+class Edits(BaseModel, extra="forbid"):
     # By path: a standard layer's description, or None for one that was removed.
-    layers: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    layers: dict[str, dict[str, Any] | None] = {}
     # By a derived tensor's name: its kind and axis.
-    reparametrised: dict[str, list[Any]] = field(default_factory=dict)
+    reparametrised: dict[str, list[Any]] = {}
     # Tensors of another shape or tie: the name under which the file has each.
-    tensors: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, str] = {}
+    settings: dict[str, Any] = {}
     # Tensors and attributes for which the steps may not fit, and layers that have lost what a step added.
-    outdated: list[str] = field(default_factory=list)
+    outdated: list[str] = []
 
     def encode(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value}
-
-    @staticmethod
-    def decode(data: Mapping[str, Any]) -> Edits:
-        parts: dict[str, Any] = {
-            k: list(map(str, v)) if k == "outdated" else dict(v) for k, v in data.items()
-        }
-        return Edits(**parts)
+        return self.model_dump(exclude_defaults=True)
 
     def excuses(self, name: str) -> bool:
         """Whether an edit decides this tensor or attribute, so that a step's word on it doesn't count."""

@@ -5,26 +5,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from torch import nn
 
 from growkit.apply.copying import copy_with
-from growkit.apply.step_limit import watch_optimizers
-from growkit.errors import Attempt, CheckpointError, some
+from growkit.errors import Attempt, CheckpointError
 from growkit.integrations import diffusers, hub, timm
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import Architecture, History, history_of
-from growkit.pipeline.recognition import suggest_architecture
-from growkit.sources import keys, layers, naming, sharded
+from growkit.sources import keys, naming, sharded
 from growkit.sources.architectures import build
-from growkit.sources.correction import replanned
 from growkit.sources.differences import computes_the_same
-from growkit.sources.edits import Edits, apply_early, apply_late
 from growkit.sources.examples import example_for
+from growkit.sources.loading import check_layers, restore
 from growkit.sources.locating import locate, settings_beside
 from growkit.sources.pretrained import Pretrained, read_pretrained
-from growkit.sources.replay import assign, best_spelling, fitted, refusing_misfits, replay
+from growkit.sources.replay import best_spelling
 from growkit.sources.stored_settings import before_growth
 from growkit.sources.unused import PREFIX
 from growkit.sources.weights import (
@@ -40,6 +38,12 @@ from growkit.store.files import PathLike, find, is_safetensors
 from growkit.store.metadata import Tensors
 from growkit.trace.example import Example
 
+# By its key in the notes, the reader of each stored thing that is more than a network. It gets the network,
+# the extra tensors and the notes. Readers stand above this package, so they are named and not imported.
+READERS = {
+    "classifier": "growkit.recipes.learning.storage:restore",
+    "routed": "growkit.sparse.routed_model:RoutedModel.restore",
+}
 _SIZES = ("num_classes", "in_chans")
 
 
@@ -66,6 +70,17 @@ class Source:
     def folder(self) -> Path | None:
         """The folder of the weights, if it is the model's own."""
         return self.path.parent if self.has_folder else None
+
+    @property
+    def kind(self) -> str | None:
+        """What the file holds, if that is more than a network: a key of `READERS`."""
+        return next((kind for kind in READERS if kind in self.stored_notes), None)
+
+    def whole_model(self) -> nn.Module:
+        """Return what the file holds: its network, or the classifier or routed model around that."""
+        if self.kind is None:
+            return self.model
+        return resolve_name(READERS[self.kind])(self.model, self.extras, self.stored_notes)
 
     @cached_property
     def example(self) -> Example:
@@ -249,48 +264,3 @@ def _architecture(
     if diffusers.is_config(settings):
         return Architecture("diffusers", str(settings["_class_name"]), {"config": diffusers.public(settings)})
     return naming.inferred(tensors, path)
-
-
-def check_layers(model: nn.Module, record: metadata.Record[History], path: PathLike) -> None:
-    """Refuse a model of the user's that has other layers than the file's, unless those were a guess."""
-    is_inferred = record.history.architecture and record.history.architecture.inferred
-    if not is_inferred and (other := layers.other_signatures(model, record.layers)):
-        raise CheckpointError(f"the model is not the one that {path} was saved from: {some(other, 3)}")
-
-
-def restore(
-    model: nn.Module, record: metadata.Record[History], tensors: Tensors, built_as: Architecture | None
-) -> None:
-    """Bring a model, in place, to the stored size and weights. It may have made the first steps already."""
-    own, stored = history_of(model) or History(), record.history
-    done = len(own.plans) if record.class_name else 0
-    if own.plans[:done] != stored.plans[:done]:
-        raise CheckpointError(
-            "the model has grown in another way than the file; build it at its original size"
-        )
-    plans, size = stored.plans[done:], sum(tensor.numel() for tensor in tensors.values())
-    guess = stored.architecture if stored.architecture and stored.architecture.inferred else None
-    is_corrected = guess and str(built_as) != str(guess)
-    architecture = built_as or own.architecture
-    if architecture is None and not own.plans:
-        architecture = suggest_architecture(model) or (None if is_corrected else stored.architecture)
-    with refusing_misfits("edit"):
-        edits = Edits.decode(record.edits)
-        for head in guess.unknown if guess and built_as is None else ():
-            edits.layers.pop(head, None)  # The user's own is the true one.
-        apply_early(model, Edits() if done else edits, size)
-    if is_corrected and not done:
-        edits.settings = {}  # They are named for another class.
-        plans = replanned(model, stored, size)
-    else:
-        replay(model, plans, size, edits)
-    with refusing_misfits("edit"):
-        apply_late(model, edits, tensors, size)
-    assign(model, fitted(model, tensors), record.buffer_dtypes)
-    if plans:
-        watch_optimizers()  # A state that was saved just after the growth may be loaded next.
-    confirmed = built_as is not None or own.confirmed
-    history = replace(
-        stored if record.class_name else own, examples=stored.examples or own.examples, report=None
-    )
-    replace(history, architecture=architecture, confirmed=confirmed, plans=(*own.plans, *plans)).attach(model)

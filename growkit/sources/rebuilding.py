@@ -7,7 +7,7 @@ from growkit.pipeline.history import History
 from growkit.sources import differences, layers
 from growkit.sources.architectures import build
 from growkit.sources.edits import Edits, apply_early, apply_late
-from growkit.sources.opening import restore
+from growkit.sources.loading import restore
 from growkit.sources.replay import replay
 from growkit.store.metadata import Record, Tensors
 from growkit.torch_private import children_of

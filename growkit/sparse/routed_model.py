@@ -15,7 +15,6 @@ from growkit.sparse.discriminant import choose_tasks, pooled_inputs, scores
 from growkit.sparse.router import Router
 from growkit.sparse.state import State, section
 from growkit.sparse.storage import MALFORMED, VERSION, check_version
-from growkit.store.readers import READERS
 from growkit.trace.tensors import named_tensors
 
 # In a table of owners: nobody, every task (a pretrained weight), and the first task.
@@ -235,6 +234,3 @@ class RoutedModel(nn.Module):
         except MALFORMED as error:
             raise CheckpointError(f"the routes of this model are damaged ({first_line(error)})") from error
         return RoutedModel(network, routes)
-
-
-READERS["routed"] = RoutedModel.restore
