@@ -1,34 +1,54 @@
-"""Write docs/models.md from the results of the three sweeps."""
+"""Write docs/models.md, with the answers, and docs/model-sweeps.md, with the tables, from the sweeps."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import median
 
 from sweep import Row, read
 
 # Holds that a better tool could lift. The others follow from the model's mathematics.
 GAPS = ("fixed_size", "constant", "no_rule", "verification")
+TITLES = {
+    "torchvision": "torchvision",
+    "timm": "timm, one of each family",
+    "transformers": "transformers",
+    "multimodal": "transformers, with images or sound",
+}
 INTRODUCTION = """\
 # Supported models
 
-growkit has rules for operations, not for models, so these sweeps are a sample of what it grows. This page is
-generated from `benchmarks/results/`:
+growkit has rules for operations, not for models, so a model that is not listed here most likely grows too.
+To find out, run `growkit inspect MODEL`, or `growkit expand MODEL --blocks 2 --dry-run`."""
+METHOD = """\
+## Method
+
+Each model has random weights, even in its norms and zero-initialised layers. It is widened by 8 channels,
+and deepened by 2 blocks, or by 4 if it takes images or sound.
+
+- *Exact*: on inputs that growkit has not seen, the outputs are within 1e-4 of their scale in float32,
+  or failing that within 1e-6 in float64. A deepened model is saved and opened again first.
+- *Alive*: in three training steps every new row and column gets gradient, and no two channels stay equal.
+  In a new block, every weight tensor gets gradient.
+- *Grown*: the share of the weight tensors, those of two or more axes, that changed shape.
+- With *images or sound*, growkit gets an example of text alone where the model runs on that. Both growths
+  are saved, opened again and compared on each other kind of input. One backward pass on those has to move
+  a weight of each new block. New channels are not trained in this sweep.
+
+Both pages are generated from `benchmarks/results/`:
 
 ```
 python benchmarks/sweep_torchvision.py; python benchmarks/sweep_timm.py
-python benchmarks/sweep_transformers.py; python benchmarks/models_page.py
-```
+python benchmarks/sweep_transformers.py; python benchmarks/sweep_multimodal.py
+python benchmarks/models_page.py
+```"""
+TABLES = """\
+# Every swept model
 
-Each model has random weights, even in its norms and zero-initialised layers, and grows by 8 channels.
-
-- *Exact*: on inputs that `expand` has not seen, its outputs are within 1e-4 of their scale in float32,
-  or failing that within 1e-6 in float64.
-- *Alive*: in three training steps every new row and column gets gradient, and no two channels stay equal.
-- *Grown*: the share of its weight tensors, those of two or more axes, that changed shape.
-- *Held*: the number of groups for each [cause](own-model.md#when-a-group-is-held), with the commonest reason.
-  The model's inputs and outputs, and axes that are not channels, are left out.
-"""
+[Supported models](models.md) has the totals and the [method](models.md#method). *Held* is the number of
+groups for each [cause](own-model.md#when-a-group-is-held), with the commonest reason. The model's inputs and
+outputs, and axes that are not channels, are left out."""
 REMARKS = {"dead": "**Not all alive.** ", "wrong": "**Wrong.** ", "crash": "**Crashed.** "}
 
 
@@ -53,15 +73,6 @@ def table(columns: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *lines))
 
 
-def tally(rows: Sequence[Row]) -> str:
-    found = Counter(row["status"] for row in rows)
-    grown = found["ok"] + found["dead"]
-    return (
-        f"Of {len(rows)}, {grown} grow and are exact, and {found['ok']} of those are wholly alive. "
-        f"{found['wrong']} are wrong and {found['crash']} crash."
-    )
-
-
 def torchvision() -> list[str]:
     rows = list(read("torchvision").values())
     kinds = ", ".join(
@@ -70,8 +81,7 @@ def torchvision() -> list[str]:
     partial = [row for row in rows if row.get("share") != 1 or row["status"] != "ok"]
     return [
         "## torchvision",
-        f"The models: {kinds}. {tally(rows)} "
-        f"In {len(rows) - len(partial)}, every weight tensor grows. The others:",
+        f"The models: {kinds}. In {len(rows) - len(partial)}, every weight tensor grows. The others:",
         table(("model", "grown", "held"), ((row["name"], share(row), held(row)) for row in partial)),
     ]
 
@@ -85,7 +95,7 @@ def timm() -> list[str]:
     gaps = ", ".join(f"`{cause}`" for cause in GAPS)
     return [
         "## timm",
-        f"One small model from each family. {tally(rows)} "
+        "One small model from each family. "
         f"In {complete}, every group that has an exact fill grows: none is held as one of {gaps}.",
         table(
             ("family", "model", "grown", "held"),
@@ -105,7 +115,7 @@ def transformers() -> list[str]:
 
     return [
         "## transformers",
-        f"Tiny configurations, {decoders} of them decoder-only. {tally(rows)} "
+        f"Tiny configurations, {decoders} of them decoder-only. "
         f"{sum(bool(row.get('native')) for row in rows)} reload in stock transformers. Groups that the "
         "config can't state are held here; "
         "[`--no-native`](language-models.md#what-the-config-cant-state) grows more.",
@@ -113,33 +123,60 @@ def transformers() -> list[str]:
     ]
 
 
-def blocks() -> list[str]:
-    sweeps = {
-        title: [row for row in read(title).values() if "depth" in row]
-        for title in ("torchvision", "timm", "transformers")
-    }
-    counts = {title: Counter(row["depth"]["status"] for row in rows) for title, rows in sweeps.items()}
-    others: dict[str, list[str]] = {}
-    for row in (row for rows in sweeps.values() for row in rows):
-        if (depth := row["depth"])["status"] not in ("ok", "no blocks"):
-            reason = depth.get("why", "").partition(";")[0]
-            reason = re.sub(r"a copy of .* return", "a copy of a block return", reason)
-            others.setdefault(REMARKS.get(depth["status"], "") + reason, []).append(row["name"])
+def multimodal() -> list[str]:
+    def result(row: Row, grew: str) -> str:
+        if row["status"] == "refused":
+            return f"refused: {row['why']}"
+        return REMARKS.get(row["status"], "") + grew + ("" if row.get("native") else ", in growkit's format")
+
+    def line(row: Row) -> tuple[str, ...]:
+        depth = row.get("depth", row)
+        lists = Counter(path.rpartition(".")[0].removeprefix("model.") for path in depth.get("layers", ()))
+        places = ", ".join(f"{count} in `{path}`" for path, count in lists.items())
+        return row["name"], ", ".join(row.get("inputs", ())), result(row, share(row)), result(depth, places)
+
     return [
-        "## Blocks",
-        "`deepen(blocks=2)` on the same models. It passes if the saved and reloaded model is exact, and "
-        "every new weight tensor gets gradient within three steps.",
-        table(
-            ("sweep", "have block lists", "pass", "refused"),
-            (
-                (title, *map(str, (found.total() - found["no blocks"], found["ok"], found["refused"])))
-                for title, found in counts.items()
-            ),
-        ),
-        table(("the others", "why"), ((", ".join(names), reason) for reason, names in others.items())),
+        "## Images and sound",
+        "Tiny configurations. Unless the table says otherwise, stock transformers opens the result.",
+        table(("family", "compared on", "grown", "new blocks"), map(line, read("multimodal").values())),
     ]
 
 
+def totals() -> list[str]:
+    def line(title: str) -> tuple[str, ...]:
+        rows = list(read(title).values())
+        width = Counter(row["status"] for row in rows)
+        depth = Counter(row["depth"]["status"] for row in rows if "depth" in row)
+        return (
+            f"[{TITLES[title]}](model-sweeps.md#{title.replace('multimodal', 'images-and-sound')})",
+            str(len(rows)),
+            str(width["ok"] + width["dead"]),
+            f"{median(row.get('share', 0) for row in rows):.0%}",
+            f"{depth['ok']} of {depth.total() - depth['no blocks']}",
+            str(width["wrong"] + width["crash"] + depth["wrong"]),
+        )
+
+    columns = ("sweep", "models", "widen exactly", "grown (median)", "deepen, of those with blocks")
+    return [table((*columns, "wrong or crash"), map(line, TITLES))]
+
+
+def exceptions() -> list[str]:
+    found: dict[str, list[str]] = {}
+    for row in (row for title in TITLES for row in read(title).values()):
+        for growth, result in (("Widening", row), ("Deepening", row.get("depth", row))):
+            if result["status"] not in ("ok", "no blocks"):
+                reason = result.get("why", "").partition(";")[0]
+                reason = re.sub(r"a copy of .* return", "a copy of a block return", reason)
+                remark = REMARKS.get(result["status"], f"Refused: {reason}").replace("*", "").strip()
+                found.setdefault(f"{growth}. {remark}", []).append(row["name"])
+    lines = ((", ".join(names), reason) for reason, names in found.items())
+    return ["## The exceptions", "All others are exact and alive.", table(("models", "what happens"), lines)]
+
+
 if __name__ == "__main__":
-    parts = [INTRODUCTION.rstrip(), *torchvision(), *timm(), *transformers(), *blocks()]
-    (Path(__file__).parents[1] / "docs" / "models.md").write_text("\n\n".join(parts) + "\n")
+    pages = {
+        "models.md": [INTRODUCTION, *totals(), *exceptions(), METHOD],
+        "model-sweeps.md": [TABLES, *torchvision(), *timm(), *transformers(), *multimodal()],
+    }
+    for name, parts in pages.items():
+        (Path(__file__).parents[1] / "docs" / name).write_text("\n\n".join(parts) + "\n")

@@ -111,7 +111,7 @@ def _sounds(config: Any, accepted: set[str]) -> Iterator[Inputs]:
     bin_names = ("num_mel_bins", "input_feat_size", "feature_size", "input_dim", "input_size")
     # Where the config does not say, the usual numbers of mel bins are tried.
     stated = _setting(config, "audio_config", *bin_names) or _setting(config, "encoder_config", *bin_names)
-    frames = 2 * _setting(config, "audio_config", "max_source_positions", default=32)
+    frames = 2 * _setting(config, "audio_config", "max_source_positions", "n_window", default=32)
     masks = ("input_features_mask", "feature_attention_mask", "audio_attention_mask")
     for name in accepted & {"input_features", "audio_input_features"}:
         for bins in [stated] if stated else [128, 80]:
@@ -161,6 +161,7 @@ def with_text(model: Any, medium: Medium, inputs: Inputs, count: int) -> Inputs:
         "attention_mask": torch.ones_like(ids),
         "mm_token_type_ids": is_placeholder * {"image": 1, "video": 2}.get(medium.token, 0),
         "image_embeds_position_mask": is_placeholder,
+        "image_attention_mask": torch.ones_like(ids)[..., None],
         "qformer_input_ids": torch.tensor([words]),
     }
     text |= {"audio_embed_sizes": torch.tensor([count])} if medium is SOUND else {}

@@ -4,6 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
 from torch import fx, nn
@@ -60,9 +61,9 @@ def trace_model(
     model still runs on them.
     """
     explorer = _Explorer(model, whole)
-    for example in Examples.of(examples):
+    for example in (given := Examples.of(examples)):
         explorer.require(explorer.path_of(example))
-    towers = list(find_towers(explorer.trace.modules))
+    towers = [t for t in find_towers(explorer.trace.modules) if not any(map(t.are_fed_by, given))]
     for each in towers:
         explorer.feed(each)
     fed = list(explorer.trace.state_nodes)
@@ -85,10 +86,6 @@ class _Explorer:
         modules = attributes.walk(model)
         self.model, self.whole = model, whole
         self.trace = Trace(modules, list(tensors_in(modules, parameters_of)))
-        self.parameters_in: dict[str, list[str]] = {}
-        for parameter in self.trace.parameters:
-            for owner in attributes.ancestors(parameter):
-                self.parameters_in.setdefault(owner, []).append(parameter)
         self.seen: set[Any] = set()
         self.idle: set[str] = set()
         # Traced paths that have not been varied yet, with the branches that each took.
@@ -99,6 +96,15 @@ class _Explorer:
         self.has_users_code = any(
             map(has_users_code, {type(module): module for _, module in modules}.values())
         )
+
+    @cached_property
+    def parameters_in(self) -> dict[str, list[str]]:
+        """The names of the parameters inside each module."""
+        found: dict[str, list[str]] = {}
+        for parameter in self.trace.parameters:
+            for owner in attributes.ancestors(parameter):
+                found.setdefault(owner, []).append(parameter)
+        return found
 
     def _run(self, path: Path, *, record: bool) -> tuple[Any, Any]:
         """Run a path. Return the mode that watched it, and a signature that tells it from other paths."""

@@ -13,6 +13,7 @@ from growkit.errors import Attempt, RequestError
 from growkit.integrations import transformers_media as media
 from growkit.integrations.transformers import has_config
 from growkit.trace.attributes import join
+from growkit.trace.containers import output_tensors
 from growkit.trace.example import Example
 from growkit.trace.modes import SideEffectGuard
 from growkit.trace.restore import restoring
@@ -29,6 +30,15 @@ class Towers(NamedTuple):
     module: nn.Module
     medium: media.Medium
     names: list[str]
+    # The arguments of the module's `forward`, in their order.
+    arguments: list[str]
+
+    def are_fed_by(self, example: Example) -> bool:
+        """Whether the example passes the module this kind of input."""
+        given = dict(zip(self.arguments, example.args, strict=False)) | example.kwargs
+        own = [value for name, value in given.items() if _has_word(name, self.medium.argument_words)]
+        is_called = example.method == (self.path or "forward")
+        return is_called and any(tensor.is_floating_point() for tensor in output_tensors(own))
 
     def are_idle(self, used: Sequence[str]) -> bool:
         """Whether none of their parameters is among those named."""
@@ -50,19 +60,26 @@ def _has_word(name: str, words: Sequence[str]) -> bool:
 
 def find_towers(modules: Sequence[tuple[str, nn.Module]]) -> Iterator[Towers]:
     """Yield, for each kind of input, the outermost modules whose `forward` takes it and that have a tower."""
+    kinds = {kind for kind, module in {type(m): m for _, m in modules}.items() if has_config(module)}
+    candidates = [(path, m, _arguments(m)) for path, m in modules if not path or type(m) in kinds]
     for medium in (media.IMAGE, media.VIDEO, media.SOUND):
         inside: tuple[str, ...] = ()
-        for path, module in modules:
-            if (path and not has_config(module)) or path.startswith(inside):
-                continue
-            arguments = inspect.signature(module.forward).parameters
-            if any(_has_word(name, medium.argument_words) for name in arguments):
+        for path, module, arguments in candidates:
+            if not path.startswith(inside) and any(
+                _has_word(name, medium.argument_words) for name in arguments
+            ):
                 is_known = has_config(module)
                 # In transformers, a tower with no such word in its name is called the encoder.
                 encoders = (name for name in _named(module, ["encoder"]) if is_known and name in _ENCODERS)
                 if names := _named(module, medium.tower_words) or list(encoders):
-                    yield Towers(path, module, medium, [join(path, name) for name in names])
+                    yield Towers(path, module, medium, [join(path, name) for name in names], arguments)
                     inside += (f"{path}." if path else "",) * is_known
+
+
+def _arguments(module: nn.Module) -> list[str]:
+    with Attempt("reading the arguments of forward"):
+        return list(inspect.signature(module.forward).parameters)
+    return []
 
 
 def _named(module: nn.Module, words: Sequence[str]) -> list[str]:
