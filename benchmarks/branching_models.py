@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "support"))
 import branching
 
 # How many models of each kind are made.
-COUNTS = {"widenings": 500, "deepenings": 600, "step_lists": 400}
+COUNTS = {"widenings": 500, "deepenings": 700, "step_lists": 300}
 
 
 def recipes(kind: str, count: int, number: int) -> list[dict]:

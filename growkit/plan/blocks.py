@@ -4,19 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
 
 from growkit.couple.coupler import couple
 from growkit.errors import NothingToGrowError, RequestError, some
-from growkit.plan.block_lists import BlockList, block_lists, find_lists  # noqa: F401
-from growkit.plan.identity import Constants, Identity, IdentitySearch
+from growkit.plan.block_lists import BlockList, find_lists
+from growkit.plan.identity import Identity, IdentitySearch
+from growkit.plan.idle_layers import silence_idle_layers
 from growkit.plan.patterns import matching
 from growkit.torch_private import children_of
 from growkit.trace.attributes import ancestors, join
-from growkit.trace.code import has_users_code, words_of
 from growkit.trace.graph import ModuleCall, Trace
 from growkit.trace.lazy import LazyTensor
 from growkit.trace.paths import PathKind
@@ -68,7 +67,7 @@ def find_blocks(
     if not found:
         raise NothingToGrowError(
             "the model has no block list: like modules that keep a shape, in a ModuleList, a Sequential, a "
-            'ModuleDict or numbered attributes; widen it, or add single layers with strategy="depth"'
+            'ModuleDict or numbered attributes; widen it, or add single layers with expand(strategy="depth")'
         )
     residual = [block for block in found if block.identity]
     if is_exact and not residual:
@@ -140,18 +139,8 @@ class _Finder:
         for home, members in find_lists(self.trace.modules):
             for position, module in members.items():
                 ordered += self._block(home, position, module)
-        return self._pooled([block for _, block in sorted(ordered, key=lambda item: item[0])])
-
-    def _pooled(self, blocks: list[Block]) -> list[Block]:
-        """Give each block the constants that like blocks have for layers that it never ran itself."""
-        idle, pools = set(self.trace.parameters) - _reached(self.trace), defaultdict[Any, Constants](dict)
-        for block in blocks:
-            for name, value in block.identity.constants.items() if idle and block.identity else ():
-                pools[block.form][name.removeprefix(block.path)] = value
-        for block in blocks:
-            if idle and block.identity:
-                pooled = ((block.path + name, value) for name, value in pools[block.form].items())
-                block.identity.constants.update((name, value) for name, value in pooled if name in idle)
+        blocks = [block for _, block in sorted(ordered, key=lambda item: item[0])]
+        silence_idle_layers(self.trace, blocks)
         return blocks
 
     def _calls(self, path: str) -> list[ModuleCall]:
@@ -198,33 +187,3 @@ def _holds(tensor: torch.Tensor, value: float) -> bool:
     if isinstance(tensor, LazyTensor) or not tensor.numel():
         return False
     return bool(tensor[(0,) * tensor.ndim] == value and (tensor == value).all())
-
-
-def unseen_layers(trace: Trace, blocks: Sequence[Block]) -> dict[Block, str]:
-    """Name, for each block that has one, a layer that the user's code mentions and that no path ran.
-
-    What a copy of the block would add through that layer is unknown.
-    """
-    modules, reached = dict(trace.modules), _reached(trace)
-    unreached, ran = {each.layer for each in trace.unreached}, defaultdict(set)
-    known = set(trace.parameters)
-    for block in blocks if unreached else ():
-        names = (name for name, _ in block.module.named_parameters())
-        ran[block.form] |= {n for n in names if (full := join(block.path, n)) in reached or full not in known}
-    found = {}
-    for block in blocks if unreached else ():
-        for name in (
-            join(block.path, n) for n, _ in block.module.named_parameters() if n not in ran[block.form]
-        ):
-            lineage = [*ancestors(name), name]
-            owner = next(path for path in reversed(lineage) if path in trace.calls or not path)
-            key = name.removeprefix(join(owner, "")).partition(".")[0]
-            is_mentioned = has_users_code(modules[owner]) and key in words_of(modules[owner])
-            if is_mentioned and (layer := next((path for path in lineage if path in unreached), None)):
-                found[block] = layer
-    return found
-
-
-def _reached(trace: Trace) -> set[str]:
-    """The tensors that are used by paths through the model."""
-    return {name for each in trace.paths if each.path.kind is not PathKind.LAYER for name in each.reached}

@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 from growkit.errors import NothingToGrowError, RequestError, VerificationError, some
 from growkit.limits import MAX_LAYERS
 from growkit.options import Flag, Texts, Whole
-from growkit.plan.blocks import Block, find_blocks, unseen_layers, usual_blocks
+from growkit.plan.blocks import Block, find_blocks, usual_blocks
+from growkit.plan.idle_layers import unseen_layers
 from growkit.plan.places import PLACES
 from growkit.steps._deepen_search import PlaceSearch
 from growkit.steps._deepen_stages import prove_stages
@@ -94,13 +95,14 @@ class Deepen(Step):
             trial.trace, self.only, self.skip, self.is_exact, named=self.where, reads_weights=True
         )
         unseen = unseen_layers(trial.trace, blocks) if self.is_exact else {}
-        for block, layer in unseen.items():
-            why = f"no example reaches {layer}, so what its copy would add is unknown"
-            if len(unseen) == len(blocks) or block.path in self.where:
-                raise NothingToGrowError(
-                    f"{why}; add a growkit.Example that runs it, or Example(its_input, method={layer!r}) "
-                    "if the model never does"
-                )
-        if unseen:
-            trial.notes.append(f"passed over {some([block.path for block in unseen])}: {why}")
+        if not unseen:
+            return blocks
+        named = [layer for block, layer in unseen.items() if block.path in self.where]
+        layer = next(iter(named or unseen.values()))
+        why = f"no example reaches {layer}, so what its copy would add is unknown"
+        if named or len(unseen) == len(blocks):
+            is_module = layer in dict(trial.trace.modules)
+            way_out = f", or Example(its_input, method={layer!r}) if the model never does" * is_module
+            raise NothingToGrowError(f"{why}; add a growkit.Example that runs it{way_out}")
+        trial.notes.append(f"passed over {some([block.path for block in unseen])}: {why}")
         return [block for block in blocks if block not in unseen]

@@ -33,10 +33,12 @@ from growkit.trace.unreached import unreached_layers
 from growkit.trace.variations import (
     Branches,
     in_training,
+    like_modules,
     optional_arguments,
     other_branches,
     plain_variations,
     searching_variations,
+    with_contexts,
 )
 
 # The search may run this many operations for each of the given paths', and at least the second number.
@@ -212,14 +214,22 @@ class _Explorer:
             *optional_arguments(self.trace, path),
         ]:
             self._first_that_runs(variations)
-        # The innermost first, since they have the fewest ways to go.
-        for name, module in reversed(self.trace.modules if self.trace.unused and not path.training else ()):
-            has_code = name in self.trace.calls and not type(module).__module__.startswith("torch.")
-            is_promising = has_code and self.effort > 0 and self._has_unreached(name)
-            for variation in searching_variations(self.trace, path, name, branches) if is_promising else ():
-                if not self._has_unreached(name) or self.effort <= 0:
-                    break
+        if self.trace.unused and not path.training:
+            for variation in with_contexts(self.trace, path):
                 self.offer(variation, needs_layers=True)
+            self._search_for_layers(path, branches)
+
+    def _search_for_layers(self, path: Path, branches: Branches) -> None:
+        """Vary the modules that have idle layers, the innermost first: they have the fewest ways to go."""
+        searched: set[str] = set()
+        for name, module in reversed(self.trace.modules):
+            has_code = name in self.trace.calls and not type(module).__module__.startswith("torch.")
+            if has_code and name not in searched and self.effort > 0 and self._has_unreached(name):
+                searched.update(names := like_modules(self.trace, name))
+                for variation in searching_variations(self.trace, path, name, names, branches):
+                    if not any(map(self._has_unreached, names)) or self.effort <= 0:
+                        break
+                    self.offer(variation, needs_layers=True)
 
     def call_methods(self) -> None:
         """Call the user's other public methods, on guessed inputs."""

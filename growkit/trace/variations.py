@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from growkit.trace.sizes import Attribute, AxisOf
 
 _LONGEST = 4096
 _MOST_BRANCHES = 16
+_CONTEXT = "encoder_hidden_states"
 # The branches that a path took, each with the module that took it.
 Branches = list[tuple[Branch, str]]
 
@@ -134,6 +136,15 @@ def optional_arguments(trace: Trace, path: Path) -> Iterator[Iterator[Path]]:
                 yield map(partial(_with_argument, path, name), optional_tensors(trace, ""))
 
 
+def with_contexts(trace: Trace, path: Path) -> Iterator[Path]:
+    """Yield calls that pass a library's model a sequence to attend to, for its idle cross-attention."""
+    model, example = trace.modules[0][1], path.example
+    is_librarys = not has_users_code(model) and example.method == "forward"
+    if is_librarys and _arguments(model, example.args, example.kwargs).get(_CONTEXT, True) is None:
+        sequences = (t for t in optional_tensors(trace, "") if t.ndim == 3 and t.is_floating_point())
+        yield from (_with_argument(path, _CONTEXT, tensor) for tensor in islice(sequences, 2))
+
+
 def resized(tensor: torch.Tensor, sizes: dict[int, int], axes: Sequence[int] | None = None) -> torch.Tensor:
     """Cut or repeat those of the axes whose size is listed."""
     for axis in range(tensor.ndim) if axes is None else axes:
@@ -157,7 +168,7 @@ def _other_sizes(trace: Trace, path: Path, modules: dict[str, nn.Module]) -> lis
     return list(found)
 
 
-def _with_its_like(trace: Trace, name: str) -> tuple[str, ...]:
+def like_modules(trace: Trace, name: str) -> tuple[str, ...]:
     """Name a module and those that have its place and shapes in other blocks."""
 
     def shapes(module: nn.Module) -> list[Any]:
@@ -168,9 +179,11 @@ def _with_its_like(trace: Trace, name: str) -> tuple[str, ...]:
     return tuple(path for path, module in trace.modules if pattern.fullmatch(path) and shapes(module) == own)
 
 
-def searching_variations(trace: Trace, path: Path, name: str, branches: Branches) -> Iterator[Path]:
-    """Yield ways in which the module `name`, which has been called, might use the rest of its layers."""
-    module, names = dict(trace.modules)[name], _with_its_like(trace, name)
+def searching_variations(
+    trace: Trace, path: Path, name: str, names: tuple[str, ...], branches: Branches
+) -> Iterator[Path]:
+    """Yield ways in which the module `name` might use the rest of its layers. All of `names` are varied."""
+    module = dict(trace.modules)[name]
     is_top = not name and path.example.method == "forward"
     # Of a submodule's arguments only those are known that it has defaults for.
     given = (path.example.args, path.example.kwargs) if is_top else ((), {})
@@ -185,5 +198,5 @@ def searching_variations(trace: Trace, path: Path, name: str, branches: Branches
                     yield _varied(path, f"another {key} for {name}", argument=Override(names, place, other))
     yield from _other_attributes(path, names, module, True)
     for taken, owner in branches:
-        if owner == name:
+        if owner in names:
             yield _varied(path, "another branch taken", branch=taken._replace(outcome=not taken.outcome))

@@ -70,7 +70,8 @@ def _is_float(value: Any) -> bool:
 def _marked(result: Any, mark: torch.Tensor) -> Any:
     if type(result) is tuple:
         return tuple(_marked(item, mark) for item in result)
-    return result + mark.to(result.dtype) if _is_float(result) else result
+    # An expert that gets no token has an empty result.
+    return result + mark.to(result.dtype) if _is_float(result) and result.numel() else result
 
 
 def _drop(_: Any) -> None:

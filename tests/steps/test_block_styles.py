@@ -116,6 +116,23 @@ def test_a_layer_that_no_path_runs_is_asked_about():
     assert len(growkit.deepen(model, examples, 1).blocks) == 4
 
 
+class WithExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)) for _ in "abc"
+        )
+
+    def forward(self, x):
+        return x + self.experts[min(int(x.abs().max()) // 1000, 2)](x)
+
+
+def test_experts_that_the_example_never_chooses_start_at_zero_too():
+    model = listed(lambda m, x: through(m.blocks, x), block=WithExperts)
+    deep = growkit.deepen(model, X, 1)
+    assert torch.equal(deep(X * 1e4), model(X * 1e4)) and deep.blocks[3].experts[2][0].weight.all()
+
+
 class WithSkip(Block):
     def __init__(self):
         super().__init__()
@@ -202,6 +219,14 @@ def test_post_norm_blocks_keep_their_pattern():
     deep = growkit.deepen(model, example, 3)
     assert [hasattr(layer, "crossattention") for layer in deep.encoder.layer] == [True, False] * 3 + [True]
     assert output_difference(model, deep, example) < 1e-5
+
+
+def test_cross_attention_that_the_example_leaves_out_starts_at_zero():
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.BertConfig(vocab_size=9, is_decoder=True, add_cross_attention=True, **sizes)
+    model = randomise(transformers.BertLMHeadModel(config), text := {"input_ids": torch.tensor([[4, 5]])})
+    both = text | {"encoder_hidden_states": torch.randn(1, 3, 8)}
+    assert output_difference(model, growkit.deepen(model, text, 1), both) < 1e-5
 
 
 def saved_and_opened(model, tmp_path, **options):
