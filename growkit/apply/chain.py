@@ -8,7 +8,7 @@ from torch import nn
 class BlockChain(nn.Sequential):
     """Stands in for a block, and runs it and then its copies. The block's attributes stay within reach."""
 
-    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         for block in self:
             x = block(x, *args, **kwargs)
         return x

@@ -50,7 +50,7 @@ def _filled_from(block: nn.Module, source: nn.Module) -> nn.Module:
 
 def prove_stages(trial: Trial, count: int) -> Proof | None:
     """Prove `count` more blocks in each stage. None if the model has no such stages, or the plan fails."""
-    insertions, constants, size = [], {}, 0
+    insertions, constants, size = [], dict[str, float](), 0
     for path, last in stages.stage_lists(trial.model):
         members = children_of(trial.model.get_submodule(path))
         order = (*range(last + 1), *[last] * count, *range(last + 1, len(members)))

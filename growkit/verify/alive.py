@@ -74,7 +74,7 @@ def _marked(result: Any, mark: torch.Tensor) -> Any:
     return result + mark.to(result.dtype) if _is_float(result) and result.numel() else result
 
 
-def _drop(_: Any) -> None:
+def _drop(_: Any) -> Any:
     return None
 
 
