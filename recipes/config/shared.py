@@ -28,6 +28,9 @@ class Config(BaseModel):
     scenario: str = setting(..., "The sequence of tasks.")
     method: str = setting("sparsegrow", "How to learn them.")
     model: str = setting("mlp", "mlp, resnet18, or a pretrained checkpoint: a file, folder or hub id.")
+    architecture: str | None = setting(
+        None, "For a --model that does not name its own: a name or module:factory."
+    )
     preset: Literal["dense", "convolutional", "pretrained"] = setting(
         "pretrained", "The defaults for a kind of network; the first two train it from scratch."
     )

@@ -29,7 +29,7 @@ def start_of(config: Config) -> Start:
     """What the run's model brings, with a checksum of its weights."""
     if not config.is_pretrained:
         return Start()
-    opened = open_model(config.model)
+    opened = open_model(config.model, config.architecture)
     return opened.start.model_copy(update={"checksum": checksum(opened.model.state_dict().values())})
 
 

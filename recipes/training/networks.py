@@ -45,7 +45,7 @@ def build_network(config: Config, example: torch.Tensor, scenario: Scenario) -> 
 
 def _pretrained(config: Config, example: torch.Tensor, scenario: Scenario) -> nn.Module:
     """The user's model, with an output for each class."""
-    (model, _, kind, _), classes = open_model(config.model), len(scenario.classes)
+    (model, _, kind, _), classes = open_model(config.model, config.architecture), len(scenario.classes)
     if kind:
         raise ConfigError(f"{config.model} is a {kind} model, which only predicts in a run")
     (history := history_of(model) or History(suggest_architecture(model))).attach(model)

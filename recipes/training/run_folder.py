@@ -18,7 +18,7 @@ from growkit.recipes.training.configuration import changed, used_keys
 from growkit.errors import refusing, some
 from growkit.store.files import claimed
 
-_PATHS = ("data_dir", "model")
+_PATHS = ("data_dir", "model", "architecture")
 
 
 class RunFolder:

@@ -35,7 +35,7 @@ def configure(settings: dict[str, Any], out: Path, resume: bool) -> Config:
     config = resolve(settings)
     if config.is_pretrained and settings.get("image_size") is None:
         # The model of an earlier run goes on with images of that run's size.
-        start = open_model(config.model).start
+        start = open_model(config.model, config.architecture).start
         if start.classes and start.preprocessing:
             return resolve(settings | {"image_size": start.preprocessing.size})
     return config

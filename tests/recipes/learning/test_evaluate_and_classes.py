@@ -117,7 +117,9 @@ def test_unknown_images_in_python_in_a_file_for_use_and_in_onnx(model, tmp_path)
     )
 
     onnxruntime = pytest.importorskip("onnxruntime")
-    recipes.export(final, tmp_path / "model.onnx", unknown=0.2, architecture=own_model())
+    # As with many classes. The export checks the scores itself.
+    (classifier := growkit.load(final, own_model())).description.power = 0.5
+    recipes.export(classifier, tmp_path / "model.onnx", unknown=0.2)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     (known,) = session.run(["known"], {"images": pixels_of(row.path for row in rows)})
     assert (known == is_unknown).sum() <= 1

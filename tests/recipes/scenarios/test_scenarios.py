@@ -10,7 +10,6 @@ from growkit.recipes.scenarios.build import build_scenario
 from growkit.recipes.training.configuration import resolve
 from PIL import Image
 from run_support import COLOURS, paint
-from torchvision.models import resnet18
 
 import growkit
 from growkit import recipes
@@ -177,7 +176,7 @@ def test_domainnet_lists_as_people_save_them(tmp_path, saved):
 
 @pytest.mark.parametrize("method", ["sparsegrow", "sparsegrow-routed"])
 def test_a_checkpoint_learns_image_folders_grows_and_reloads(tmp_path, method):
-    growkit.save(resnet18(), tmp_path / "pretrained.safetensors")
+    growkit.save(pytest.importorskip("timm").create_model("test_resnet"), tmp_path / "pretrained.safetensors")
     for name in COLOURS:
         paint(tmp_path / "images" / name, name, 10)
     settings = {
@@ -190,7 +189,7 @@ def test_a_checkpoint_learns_image_folders_grows_and_reloads(tmp_path, method):
         "folders", tmp_path / "run", method=method, tasks=2, epochs=1, growth="widen", **settings
     )
     model = growkit.load(tmp_path / "run" / "model.safetensors")
-    assert getattr(model, "network", model).fc.weight.shape == (4, 514)
+    assert getattr(model, "network", model).fc.weight.shape == (4, 98)
     scores = [
         (model(x).argmax(1) == y).float().mean().item() for x, y in recipes.load_test_sets(tmp_path / "run")
     ]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from growkit.recipes.training.runs import configure, execute
+from photo_support import own_model
 from run_support import COLOURS, paint
 from torchvision.models import squeezenet1_1
 
@@ -68,3 +69,22 @@ def test_a_pretrained_backbone_is_kept_whole_and_new_channels_learn(tmp_path, me
         if old.ndim == 4:
             new = final.get_parameter(name)
             assert new.numel() > old.numel() and torch.isin(old, new).all(), name
+
+
+def test_ones_own_network_trains_from_scratch_under_a_preset(tmp_path):
+    growkit.save(own_model(), file := tmp_path / "own.safetensors")
+    settings = {
+        "data_dir": photos(tmp_path / "a", "red", "blue"),
+        "image_size": 16,
+        "epochs": 1,
+        "growth": "none",
+    }
+    own = {"model": file, "architecture": "photo_support:own_model", "preset": "convolutional"}
+    config = recipes.run("folders", tmp_path / "run", **own, **settings)["config"]
+    usual = configure({"scenario": "folders", "model": "resnet18", **settings}, tmp_path, False).stored()
+    assert {key for key in usual if usual[key] != config[key]} == {
+        "model",
+        "architecture",
+        "width",
+        "data_dir",
+    }
