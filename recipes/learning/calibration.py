@@ -39,7 +39,7 @@ def _spreads(logits: torch.Tensor) -> torch.Tensor:
 
 def evened(logits: torch.Tensor, power: float, spread: float) -> torch.Tensor:
     """Scale each image's logits towards the usual spread. Strong features widen them, right or wrong."""
-    return logits * (spread / _spreads(logits)).clamp(0.2, 5) ** power if power else logits
+    return logits * (spread / _spreads(logits)).clamp(0.2, 5.0) ** power if power else logits
 
 
 def inverse_temperature(logits: torch.Tensor, labels: torch.Tensor) -> float:
