@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from growkit.errors import RequestError
 from growkit.options import Flag
+from growkit.steps import STEPS
 from growkit.steps._flags import kinds_in_order, strategies
 
 
@@ -23,7 +24,8 @@ def step_flags() -> dict[str, list[click.Parameter]]:
     sections: dict[str, list[click.Parameter]] = defaultdict(list)
     shared: list[click.Parameter] = []
     for name, by_kind in fields.items():
-        section = sections[f"To {next(iter(by_kind))}"] if len(by_kind) == 1 else shared
+        kind = STEPS[next(iter(by_kind))]
+        section = sections[kind.heading or f"To {kind.kind}"] if len(by_kind) == 1 else shared
         section.append(_flag(name, list(by_kind.values())))
     strategy = click.Option(
         ["--strategy"],

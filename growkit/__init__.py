@@ -7,6 +7,7 @@ from growkit.errors import GrowkitError
 
 if TYPE_CHECKING:
     from growkit.api.carry import carry
+    from growkit.api.experts import admit_experts, balancing_loss
     from growkit.api.freezing import freeze_old, new_entries
     from growkit.api.grow import deepen, expand, grow, report
     from growkit.api.schedule import GrowthSchedule
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from growkit.sparse.routed import RoutedSparseGrow
     from growkit.sparse.sparsegrow import SparseGrow
     from growkit.steps.deepen import Deepen
+    from growkit.steps.experts import Experts
     from growkit.steps.like import Like
     from growkit.steps.tokens import Tokens
     from growkit.steps.widen import Widen
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Deepen",
     "Example",
+    "Experts",
     "GrowkitError",
     "GrowthSchedule",
     "Like",
@@ -33,7 +36,9 @@ __all__ = [
     "SparseGrow",
     "Tokens",
     "Widen",
+    "admit_experts",
     "analyze",
+    "balancing_loss",
     "carry",
     "deepen",
     "expand",
@@ -50,6 +55,7 @@ __all__ = [
 _HOMES = {
     "Deepen": "steps.deepen",
     "Example": "trace.example",
+    "Experts": "steps.experts",
     "GrowthSchedule": "api.schedule",
     "Like": "steps.like",
     "ProjectedSparseGrow": "sparse.projected",
@@ -57,7 +63,9 @@ _HOMES = {
     "SparseGrow": "sparse.sparsegrow",
     "Tokens": "steps.tokens",
     "Widen": "steps.widen",
+    "admit_experts": "api.experts",
     "analyze": "pipeline.analysis",
+    "balancing_loss": "api.experts",
     "carry": "api.carry",
     "deepen": "api.grow",
     "freeze_old": "api.freezing",

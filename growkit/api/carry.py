@@ -47,7 +47,8 @@ def carry(model: nn.Module, tensors: Any, fill: float | str = 0) -> Any:
         raise RequestError(f'fill must be a number or "weights", not {fill!r}')
     if isinstance(tensors, Mapping):
         return _carried(core, history, tensors, fill)
-    _grow_copy(copy_in(tensors, core), core, history)
+    name = reduce(lambda name, plan: plan.class_before(name), history.last_growth[::-1], type(core).__name__)
+    _grow_copy(copy_in(tensors, core, name), core, history)
     return tensors
 
 
@@ -56,7 +57,10 @@ def _grow_copy(copy: nn.Module, model: nn.Module, history: History) -> None:
     plans = history.last_growth
     if (history_of(copy) or History()).last_growth == plans and first_names(copy) == first_names(model):
         raise RequestError("this copy has been through the growth already")
-    values = named_tensors(model) | _carried(model, history, named_tensors(copy), "weights")
+    changes, stored, names = [plan.change for plan in plans], copy.state_dict().keys(), first_names(model)
+    # Another class may do without a constant that the old one kept as a buffer.
+    old = {n: t for n, t in named_tensors(copy).items() if n in stored or renamed_by(changes, n) in names}
+    values = named_tensors(model) | _carried(model, history, old, "weights")
     is_frozen = not any(parameter.requires_grad for parameter in copy.parameters())
     for plan in plans:
         own = named_tensors(copy)

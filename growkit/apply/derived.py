@@ -24,15 +24,16 @@ def derive(derived: Derived, old: Tensors, as_weights: bool = True) -> torch.Ten
     for name, shape in derived.sources.items():
         if old[name].shape != shape:
             raise ValueError(f"{name} has shape {list(old[name].shape)}, and not {list(shape)}")
+    if not as_weights:
+        plain = tuple(replace(piece, offset=0.0, factor=1.0, vary=None) for piece in derived.pieces)
+        derived = replace(derived, pieces=plain)
     sources = [old[name] for name in derived.sources]
     if any(isinstance(source, LazyTensor) for source in sources):
         blocks = [block for piece in derived.pieces for block in _lazy_blocks(piece, old[piece.source])]
         return LazyStack.joined(derived.shape, blocks)
     result = sources[0].new_empty(derived.shape)
     for piece, part in derived.parts(result):
-        part.copy_(
-            _weights(piece, old[piece.source], result.dtype) if as_weights else piece.of(old[piece.source])
-        )
+        part.copy_(_weights(piece, old[piece.source], result.dtype))
     return result
 
 

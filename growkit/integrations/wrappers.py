@@ -26,12 +26,12 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
-def copy_in(holder: Any, model: nn.Module) -> nn.Module:
-    """The copy of the model that an average of its weights keeps."""
+def copy_in(holder: Any, model: nn.Module, earlier_class: str = "") -> nn.Module:
+    """The copy of the model that an average of its weights keeps. It may be of the class before a growth."""
     inner = (getattr(holder, name, None) for name in ("module", "ema", "ema_model"))
-    for found in (holder, *inner):
-        if isinstance(found, nn.Module) and type(unwrap(found)) is type(model):
-            return unwrap(found)
+    for found in (unwrap(each) for each in (holder, *inner) if isinstance(each, nn.Module)):
+        if type(found) is type(model) or type(found).__name__ == earlier_class:
+            return found
     raise RequestError(f"{type(holder).__name__} is neither a dict of tensors nor a copy of the model")
 
 

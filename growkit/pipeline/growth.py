@@ -22,6 +22,7 @@ from growkit.pipeline.new_entries import Slabs, slabs_of
 from growkit.pipeline.recognition import suggest_architecture
 from growkit.plan.change import Change, renamed_by
 from growkit.progress import announce
+from growkit.reporting.experts import count_active
 from growkit.reporting.merging import merged
 from growkit.reporting.report import Report
 from growkit.steps import Proof, Step, Trial
@@ -183,6 +184,9 @@ def _proved(
             _save_memory(core)
         for step in steps:
             prove(step)
+        for number, proof in enumerate(proofs, 1):
+            if proof.used:
+                proof.report.active_parameters = count_active(core, proof.used, changes[number:])
     if all(change == Change() for change in changes):
         notes = [note for proof in proofs for note in proof.report.notes]
         raise NothingToGrowError("; ".join(["the model has all that was asked for already", *notes[:1]]))

@@ -35,6 +35,7 @@ def merged(reports: Sequence[Report], changes: Sequence[Change]) -> Report:
         paths=reports[0].paths,
         unchanged=unchanged or {},
         is_exact=not inexact,
+        active_parameters=next(filter(None, (report.active_parameters for report in reports[::-1])), None),
         expert_shares={
             renamed_by(changes[number:], path): shares
             for number, report in enumerate(reports, 1)

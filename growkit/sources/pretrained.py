@@ -138,12 +138,14 @@ def describe(model: Any, history: History) -> Architecture | None:
         return None
     holder = nn.Module()
     holder.config = copy.deepcopy(model.config)
+    name = type(model).__name__
     for plan in reversed(history.plans):
         plan.revert_config(holder)
+        name = plan.class_before(name)
     options = {"config": without_code(json.loads(holder.config.to_json_string(use_diff=False)))}
     if model.can_generate():
         options["generation_config"] = json.loads(model.generation_config.to_json_string())
-    return Architecture("transformers", type(model).__name__, options)
+    return Architecture("transformers", name, options)
 
 
 def read_generation_config(model: Any, folder: Path, settings: dict[str, Any]) -> None:

@@ -82,7 +82,8 @@ def _copied_size(model: nn.Module, change: Change) -> int:
     """Count the numbers that a change copies, so that a file can't ask for absurdly many."""
     modules = dict(attributes.walk(model))
     sources = (modules[path] for path in change.added.values() if path in modules)
-    return sum(parameter.numel() for source in sources for parameter in source.parameters())
+    derived = sum(math.prod(each.shape) for each in change.derived.values())
+    return derived + sum(parameter.numel() for source in sources for parameter in source.parameters())
 
 
 def _check_total(needed: int, stored: int) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from growkit.errors import Attempt, CheckpointError, refusing
 from growkit.integrations.transformers import fits_config, offline, quietly, write_generation_config
 from growkit.integrations.transformers_folders import ADAPTER_CONFIG, finish_config, folder_class, is_expected
+from growkit.integrations.transformers_layout import layout_like
 from growkit.limits import check_memory
 from growkit.pipeline.history import History, history_of
 from growkit.pipeline.new_entries import read_sidecar, write_sidecar
@@ -25,6 +26,7 @@ from growkit.store.files import atomic, check_room, find, is_safetensors
 from growkit.store.metadata import Tensors
 from growkit.store.writing import SINGLE_FILE, write_shards
 from growkit.trace.lazy import LazyTensor, values_of
+from growkit.trace.lazy_stack import cut, joined
 from growkit.trace.tensors import first_names, named_tensors, swap_tensors
 
 # A single file below this size is grown in memory, which is then quicker.
@@ -83,33 +85,40 @@ def open_lazily(weights: Path, trust_remote_code: bool | None = None) -> Pretrai
     if attempt.error:
         raise NeedsMemory(f"the model can't be built without its weights ({attempt.error})")
     first, own = first_names(model), named_tensors(model)
-    if not places.keys() >= (needed := {first[key] for key in model.state_dict()}):
+    state = {key: own[first[key]] for key in model.state_dict()}
+    layout = layout_like(model, state, places.keys())
+    needed = {part: shape for key in state if first[key] == key for part, shape in layout[key].items()}
+    if not places.keys() >= needed.keys():
         raise NeedsMemory("their keys are not the model's own")
-    if tied := [key for key in places if first.get(key, key) != key]:
+    if tied := [part for key in state if first[key] != key for part in layout[key] if part in places]:
         raise NeedsMemory(f"{tied[0]} is stored beside the tensor that it is tied to")
-    tensors = {}
+    tensors, owners = {}, {part: tensor for key, tensor in state.items() for part in layout[key]}
     for key, stored in on_disk.items():
         floats = stored.is_floating_point()
-        if key in needed and (stored.shape != own[key].shape or floats != own[key].is_floating_point()):
+        if key in needed and (stored.shape != needed[key] or floats != owners[key].is_floating_point()):
             raise NeedsMemory(f"{key} does not fit the config")
         make = partial(_read, places[key], key)
-        is_large = stored.ndim > 1 and (key not in needed or own[key].is_meta)
+        is_large = stored.ndim > 1 and (key not in needed or owners[key].is_meta)
         tensors[key] = LazyTensor.of(stored.shape, stored.dtype, _CPU, make) if is_large else make().clone()
     others = [key for key in places if key not in needed and not is_expected(model, key)]
     unused = find_unused(model, tensors, others, folder)
-    swap_tensors(model, {key: tensors[key] for key in needed})
+    parts = {key: [tensors[part] for part in layout[key]] for key in state if first[key] == key}
+    swap_tensors(model, {key: joined(each, state[key].shape) for key, each in parts.items()})
     read_generation_config(model, folder, settings)
     History(describe(model, History()), confirmed=True, new=read_sidecar(folder)).attach(model)
     return Pretrained(model, unused, [])
 
 
-def _shards_like(places: dict[str, str], tensors: dict[str, torch.Tensor]) -> dict[str, str]:
-    """The same shards for the same keys; with new blocks, further shards of the same size."""
-    if places.keys() == tensors.keys() and all(name.startswith("model-") for name in places.values()):
-        return places
-    sizes = {key: tensor.numel() * tensor.itemsize for key, tensor in tensors.items()}
-    count = len(set(places.values()))
-    limit = sum(size for key, size in sizes.items() if key in places) / count if count > 1 else _SHARD_BYTES
+def _shards_like(old: dict[str, Path], tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+    """The same shards for the same keys; with new blocks or experts, further shards of the same size."""
+    if old.keys() == tensors.keys() and all(shard.name.startswith("model-") for shard in old.values()):
+        return {key: shard.name for key, shard in old.items()}
+    sizes, files = (
+        {key: tensor.numel() * tensor.itemsize for key, tensor in tensors.items()},
+        set(old.values()),
+    )
+    total = max(sum(sizes.get(key, 0) for key in old), sum(file.stat().st_size for file in files))
+    limit = total / len(files) if len(files) > 1 else _SHARD_BYTES
     shards: list[list[str]] = [[]]
     for key, size in sizes.items():
         if shards[-1] and sum(sizes[other] for other in shards[-1]) + size > limit:
@@ -134,8 +143,13 @@ def write_lazily(
     if is_safetensors(target) or not fits_config(model):
         raise NeedsMemory("the result is not an ordinary transformers folder")
     tensors, first = named_tensors(model), first_names(model)
-    stored = {first[key]: tensors[first[key]] for key in model.state_dict()} | unused
-    places = _shards_like({key: shard.name for key, shard in _places(source).items()}, stored)
+    state, old = {first[key]: tensors[first[key]] for key in model.state_dict()}, _places(source)
+    stored = {
+        name: part
+        for key, shapes in layout_like(model, state, old.keys()).items()
+        for name, part in zip(shapes, cut(state[key], list(shapes.values())), strict=True)
+    } | unused
+    places = _shards_like(old, stored)
     sizes = [tensor.numel() * tensor.itemsize for tensor in stored.values()]
     check_memory(3 * max(sizes))
     with atomic(target) as folder:

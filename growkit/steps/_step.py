@@ -40,6 +40,8 @@ class Step(BaseModel):
     kind: ClassVar[str]
     # The options that ask for this kind on the command line. A kind with none is chosen by --strategy.
     amounts: ClassVar[tuple[str, ...]] = ()
+    # Over its flags in the help, if "To" and the kind won't do.
+    heading: ClassVar[str] = ""
     # Of the steps of one command, those with lower numbers come first.
     order: ClassVar[int] = 50
     # What `write_files` writes. If the result is one file, that goes into a folder of this name beside it.

@@ -81,6 +81,26 @@ def _reshaped(block: LazyTensor, shape: Sequence[int]) -> LazyTensor:
     return LazyTensor.of(shape, block.dtype, block.device, lambda: block.make().reshape(shape))
 
 
+def joined(parts: Sequence[torch.Tensor], shape: Sequence[int]) -> torch.Tensor:
+    """The tensor that has the entries of these, one after the other. It is lazy if they are."""
+    if len(parts) == 1:
+        return parts[0]
+    blocks = [part for part in parts if isinstance(part, LazyTensor)]
+    return (
+        LazyStack.joined(shape, blocks) if len(blocks) == len(parts) else torch.cat(list(parts)).view(shape)
+    )
+
+
+def cut(tensor: torch.Tensor, shapes: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """Undo `joined`, for parts of one shape."""
+    if len(shapes) == 1:
+        return [tensor]
+    if not isinstance(tensor, LazyTensor):
+        return list(tensor.reshape(len(shapes), *shapes[0]))
+    parts, shape = parts_of(tensor, len(shapes)), shapes[0]
+    return [LazyStack.joined(shape, part) if len(part) > 1 else _reshaped(part[0], shape) for part in parts]
+
+
 def parts_of(tensor: LazyTensor, count: int) -> list[Sequence[LazyTensor]]:
     """Cut a tensor's entries into `count` equal runs, each as one or more blocks, which may be flat."""
     blocks: Sequence[LazyTensor] = getattr(tensor, "blocks", ())

@@ -7,6 +7,7 @@ from growkit.couple.rules import (  # noqa: F401  (importing them fills the tabl
     elementwise,
     indexing,
     joining,
+    mixture,
     norms,
     recurrent,
     reductions,
