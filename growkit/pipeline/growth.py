@@ -157,8 +157,8 @@ def _proved(
     protect: Sequence[str],
     saves_memory: bool,
 ) -> Growth:
-    current = examples
-    earlier, is_on_disk = make_examples((history_of(core) or History()).examples, core), is_lazy(core)
+    current, history = examples, history_of(core) or History()
+    earlier, is_on_disk = make_examples(history.examples, core), is_lazy(core)
     done, proofs, changes = list[Step](), list[Proof](), list[Change]()
     reviews: list[str] = []
 
@@ -171,6 +171,7 @@ def _proved(
             with restoring(core):
                 protected = [renamed_by(changes, name) for name in protect]
                 proof = step.prove(Trial(core, step, current, earlier, protected, is_on_disk))
+            proof.plan.check_after([*history.plans, *(each.plan for each in proofs)])
             proof.install(core)
             done.append(step)
             proofs.append(proof)

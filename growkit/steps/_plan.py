@@ -51,6 +51,9 @@ class Plan(BaseModel):
         """
         resize(model, self.change, tensors)
 
+    def check_after(self, earlier: Sequence["Plan"]) -> None:
+        """Refuse if the plan would undo one that the model has been through."""
+
     def comparable(self, reference: Reference, model: nn.Module) -> Reference:
         """Return the part of the original `model`'s behaviour that the plan promises to keep."""
         return reference

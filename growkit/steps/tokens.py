@@ -102,8 +102,6 @@ class Tokens(Step):
     def parts(self, model: nn.Module, earlier: Sequence[Change]) -> Iterator[Step]:
         if self.tokenizer is None:
             raise RequestError("Tokens needs the model's tokenizer: Tokens(tokens, tokenizer)")
-        if any(isinstance(change, _TokensChange) for change in earlier):
-            raise RequestError("give all the new tokens of a growth in one Tokens step")
         yield self
 
     def prove(self, trial: Trial) -> Proof:
@@ -189,10 +187,6 @@ def _check_new_id(trial: Trial, plan: "TokensPlan", tensors: Tensors, vocabulary
         )
 
 
-class _TokensChange(Change):
-    """Tells a later step of the same growth that the tokenizer's next ids are taken."""
-
-
 class TokensPlan(Plan):
     kind = "tokens"
 
@@ -238,7 +232,15 @@ class TokensPlan(Plan):
             return TensorGrowth((AxisGrowth(axis, (Run(old, new - old, old, Fill.ZERO),), reused),))
 
         tensors = {name: growth(*sizes) for name, sizes in self.tensors.items()}
-        return _TokensChange(tensors=tensors, attributes=self.attributes) if tensors else Change()
+        return Change(tensors=tensors, attributes=self.attributes)
+
+    def check_after(self, earlier: Sequence[Plan]) -> None:
+        for plan in earlier:
+            if isinstance(plan, TokensPlan) and plan.stop > self.first and plan.tensors.keys() & self.tensors:
+                raise RequestError(
+                    f"the model has tokens up to id {plan.stop - 1} that this tokenizer lacks; pass the "
+                    "tokenizer that was extended, and give the tokens of one growth in one Tokens step"
+                )
 
     def comparable(self, reference: Reference, model: nn.Module) -> Reference:
         return on_old_tokens(reference, model, self.ids, self.logits) if self.tensors else reference

@@ -154,6 +154,13 @@ def test_a_padding_row_that_the_model_gives_a_meaning_is_left_alone():
     assert torch.equal(grown.words.weight[COUNT + 1], model.words.weight[COUNT + 1])
 
 
+def test_a_tokenizer_from_before_a_growth_can_not_take_its_rows_again():
+    grown = growkit.grow(Own(), IDS, Tokens(MARKERS, tokenizer := tokenizer_of()))
+    with pytest.raises(GrowkitError, match="that this tokenizer lacks"):
+        growkit.grow(grown, IDS, Tokens(["<more>"], tokenizer_of()))
+    assert growkit.grow(grown, IDS, Tokens(["<more>"], tokenizer)).n == COUNT + 4
+
+
 class Checked(Own):
     def forward(self, ids):
         assert max(ids.flatten().tolist()) < COUNT
