@@ -15,7 +15,7 @@ import torch
 from growkit.recipes.learning import calibration, heads, held_out, measures
 from growkit.recipes.learning.classifier import Classifier, Description
 from growkit.recipes.learning.editing import regroup
-from growkit.recipes.learning.lesson import Scored, fit_head
+from growkit.recipes.learning.lesson import fit_head
 from photo_baselines import Data, frozen_parts
 from photo_sets import prepared, record
 from torch import nn
@@ -43,7 +43,9 @@ class Lessons:
         ]
         return torch.cat(drawn), labels
 
-    def learn(self, rows: torch.Tensor, labels: torch.Tensor) -> tuple[Classifier, Scored]:
+    def learn(
+        self, rows: torch.Tensor, labels: torch.Tensor
+    ) -> tuple[Classifier, tuple[held_out.HeldOut, torch.Tensor]]:
         x, y, keys, width = self.features[rows], labels[rows], self.data.keys[rows], self.features.shape[1]
         names = [str(label) for label in range(int(y.max()) + 1)]
         held = held_out.choose(y, keys, len(names))
@@ -73,7 +75,7 @@ def unequal_classes(lessons: Lessons, seed: int, with_rival: bool) -> dict[str, 
 
     found, (_, (low, high)) = (
         scores(classifier(x), ""),
-        measures.balanced_accuracy(scored.labels, scored.predicted),
+        measures.balanced_accuracy(scored[0].labels, scored[1]),
     )
     if with_rival:
         statistics, held = classifier.statistics, classifier.held_out

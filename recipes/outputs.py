@@ -14,7 +14,7 @@ def check_output(out: Path, suffix: str, source: object, force: bool) -> None:
     """Refuse an output that can't be written, that is the input, or that exists without `force`."""
     if out.suffix != suffix:
         raise CheckpointError(f"end the output's name in {suffix}, not {out.name!r}")
-    try:
+    with refusing(CheckpointError, f"can't write {out}"):
         if out.is_dir():
             raise CheckpointError(f"{out} is a folder; name a file")
         if out.exists() and isinstance(source, str | os.PathLike) and os.path.exists(source):
@@ -28,8 +28,6 @@ def check_output(out: Path, suffix: str, source: object, force: bool) -> None:
         tempfile.TemporaryFile(
             dir=next(folder for folder in out.absolute().parents if folder.exists())
         ).close()
-    except OSError as error:
-        raise CheckpointError(f"can't write {out}: {error.strerror}") from error
 
 
 def as_private_as_model(model: object) -> AbstractContextManager[None]:

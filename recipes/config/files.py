@@ -8,6 +8,7 @@ from typing import Any
 from growkit.recipes.config.shared import OWN_MODELS
 from growkit.recipes.errors import ConfigError, RunError
 
+from growkit.errors import refusing
 from growkit.store.files import atomic
 
 VERSION = 3
@@ -30,10 +31,8 @@ def write_text(path: Path, text: str) -> None:
 def read_toml(path: Path) -> dict[str, Any]:
     """Read a run's settings. Keys may be spelled like flags, and paths are relative to the file."""
     text = read_text(path, ConfigError)
-    try:
+    with refusing(ConfigError, f"{path} is not valid TOML"):
         written = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}") from error
     settings = {key.replace("-", "_"): value for key, value in written.items()}
     if len(settings) < len(written):
         raise ConfigError(f"{path} has one key twice, with - and with _")
@@ -45,10 +44,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_versioned(text: str, where: object) -> dict[str, Any]:
-    try:
+    with refusing(RunError, f"{where} is not valid JSON"):
         data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RunError(f"{where} is not valid JSON: {error}") from error
     if type(data) is not dict or type(data.get("version")) is not int or type(data.get("config")) is not dict:
         raise RunError(f"{where} was not written by growkit run")
     if data["version"] > VERSION:

@@ -97,7 +97,7 @@ def learn(
         classifier.description.lessons += 1
         write(classifier, out, overwrite=force)
         unfinished.path.unlink(missing_ok=True)
-    return report_of(classifier, scored, before, out, photos.skipped, notes + position.notes + photos.notes)
+    return report_of(classifier, *scored, before, out, photos.skipped, notes + position.notes + photos.notes)
 
 
 def _check_settings(method: str | None, image_size: int | None, seed: int) -> None:

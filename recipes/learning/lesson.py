@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from growkit.recipes.errors import DivergedError
@@ -33,14 +32,6 @@ class Position:
     first_rows: dict[str, int] = field(default_factory=dict)
     copies: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-
-class Scored(NamedTuple):
-    """The held-out images of this lesson and of earlier ones, under a head that has seen none of them."""
-
-    labels: torch.Tensor
-    predicted: torch.Tensor
-    was_right: torch.Tensor
 
 
 def accumulate_features(
@@ -74,8 +65,11 @@ def accumulate_features(
         yield "Reading images", end, total
 
 
-def fit_head(classifier: Classifier) -> Scored:
-    """Solve the head, and score and calibrate it on the held-out images, which it then learns from too."""
+def fit_head(classifier: Classifier) -> tuple[held_out.HeldOut, torch.Tensor]:
+    """Solve the head, and score and calibrate it on the held-out images, which it then learns from too.
+
+    Returns those images as they were before, and their labels under a head that has seen none of them.
+    """
     statistics, held, description = classifier.statistics, classifier.held_out, classifier.description
     solve = partial(heads.solved, getattr(heads, METHODS[description.method].head))
     # A class whose other images were unreadable has nothing to be scored by.
@@ -96,7 +90,7 @@ def fit_head(classifier: Classifier) -> Scored:
     predicted = logits.argmax(1)
     classifier.held_out = held._replace(was_right=(predicted == held.labels).long())
     _keep(classifier, held_out.ranks(held.labels, held.keys) < held_out.quota(len(classifier.classes)))
-    return Scored(held.labels, predicted, held.was_right)
+    return held, predicted
 
 
 def _keep(classifier: Classifier, kept: torch.Tensor) -> held_out.HeldOut:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from growkit.recipes.learning import measures
 from growkit.recipes.learning.classifier import Classifier
-from growkit.recipes.learning.held_out import UNSCORED
-from growkit.recipes.learning.lesson import Scored
+from growkit.recipes.learning.held_out import UNSCORED, HeldOut
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class LessonReport:
 
 def report_of(
     classifier: Classifier,
-    scored: Scored,
+    scored: HeldOut,
+    predicted: torch.Tensor,
     before: dict[str, int],
     path: Path,
     skipped: dict[str, str],
@@ -53,16 +54,14 @@ def report_of(
 ) -> LessonReport:
     """Sum the lesson up. `before` is the number of images that each earlier class had."""
     names, totals = classifier.classes, classifier.images_by_class().tolist()
-    is_right, is_new = scored.predicted == scored.labels, scored.was_right == UNSCORED
-    scores = measures.by_class(scored.labels, scored.predicted, names)
+    is_right, is_new = predicted == scored.labels, scored.was_right == UNSCORED
+    scores = measures.by_class(scored.labels, predicted, names)
     classes = [
         ClassReport(name, total - before.get(name, 0), total, *score)
         for name, total, score in zip(names, totals, scores, strict=True)
     ]
     balanced = (
-        measures.balanced_accuracy(scored.labels, scored.predicted)
-        if len(scored.labels) > 1
-        else (None, None)
+        measures.balanced_accuracy(scored.labels, predicted) if len(scored.labels) > 1 else (None, None)
     )
     if len(names) == 1:
         notes = [*notes, "There is one class so far, so every image gets that label"]

@@ -1,6 +1,6 @@
 """The paper's figures and claims, and how a set of results judges them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -100,16 +100,16 @@ def compare(
     yield Evidence(experiment, f"{column.title}: {first} − {second}", text, verdict)
 
 
-def _widening(rows: Rows) -> Iterator[Evidence]:
-    for experiment in ("table1", "table1-resnet", "table2"):
-        for column in (AT_GROWTH, BWT):
-            for other in ("SGD+LatConn", "SGD+IDGrow"):
-                yield from compare(rows, experiment, "SGD+LayExp", other, column)
+def _comparing(
+    experiments: Sequence[str], pairs: list[tuple[str, str]], *columns: Column, margin: float = 0
+) -> Callable[[Rows], Iterator[Evidence]]:
+    """A claim that each pair's first row is above its second, in these experiments or else in all."""
 
+    def gather(rows: Rows) -> Iterator[Evidence]:
+        for experiment, column, pair in product(experiments or rows, columns, pairs):
+            yield from compare(rows, experiment, *pair, column, margin)
 
-def _on_data(rows: Rows) -> Iterator[Evidence]:
-    for plain in _EXPANDED[:-1]:
-        yield from compare(rows, "table2", f"{plain}+ODInit", plain, AAC)
+    return gather
 
 
 def _best(rows: Rows) -> Iterator[Evidence]:
@@ -122,28 +122,24 @@ def _best(rows: Rows) -> Iterator[Evidence]:
         yield from compare(rows, "permuted-resnet", *pair, AAC)
 
 
-def _against_replay(rows: Rows) -> Iterator[Evidence]:
-    for experiment, rival in product(rows, ("ER", "DER++")):
-        yield from compare(rows, experiment, "SparseGrow-routed", rival, AAC)
-
-
-def _sparsity(rows: Rows) -> Iterator[Evidence]:
-    yield from compare(rows, "figure7", "Sparse, 9% kept", "Dense", AAC, _TOLERATED_LOSS)
-
-
-def _exact(rows: Rows) -> Iterator[Evidence]:
-    for experiment in ("table1", "table1-resnet", "table2"):
-        for random in ("SGD+LayExp", "SGD+LatConn", "SGD+IDGrow", "SparseGrow"):
-            yield from compare(rows, experiment, f"{random}, exact", random, AAC)
-
-
+_STRATEGIES = ("table1", "table1-resnet", "table2")
 CLAIMS = {
-    "Widening forgets less than lateral and in-depth growth": _widening,
-    "On-data init helps": _on_data,
+    "Widening forgets less than lateral and in-depth growth": _comparing(
+        _STRATEGIES, [("SGD+LayExp", "SGD+LatConn"), ("SGD+LayExp", "SGD+IDGrow")], AT_GROWTH, BWT
+    ),
+    "On-data init helps": _comparing(["table2"], [(f"{row}+ODInit", row) for row in _EXPANDED[:-1]], AAC),
     "SparseGrow beats the best baseline": _best,
-    "Under 10% of the weights keep the accuracy, to within 0.01": _sparsity,
-    "Exact growth ends higher than random growth (not in the paper)": _exact,
-    "Routing, with no stored image, beats replay of 200 (not in the paper)": _against_replay,
+    "Under 10% of the weights keep the accuracy, to within 0.01": _comparing(
+        ["figure7"], [("Sparse, 9% kept", "Dense")], AAC, margin=_TOLERATED_LOSS
+    ),
+    "Exact growth ends higher than random growth (not in the paper)": _comparing(
+        _STRATEGIES,
+        [(f"{row}, exact", row) for row in ("SGD+LayExp", "SGD+LatConn", "SGD+IDGrow", "SparseGrow")],
+        AAC,
+    ),
+    "Routing, with no stored image, beats replay of 200 (not in the paper)": _comparing(
+        [], [("SparseGrow-routed", "ER"), ("SparseGrow-routed", "DER++")], AAC
+    ),
 }
 
 

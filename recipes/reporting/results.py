@@ -14,6 +14,8 @@ from growkit.recipes.config.shared import INCIDENTAL
 from growkit.recipes.errors import RunError
 from growkit.recipes.training.configuration import completed, used_keys
 
+from growkit.errors import refusing
+
 Result = dict[str, Any]
 _NUMBERS = ("aac", "bwt", "fwt", "just_learned", "params", "total_params")
 # Runs that differ in these did not face the same test, and never share a table.
@@ -47,17 +49,14 @@ class Section:
 
 
 def _checked(result: Result, where: object) -> Result:
-    try:
-        matrix = result["accuracy"]
+    with refusing(RunError, f"{where} is not a whole result of growkit run"):
+        matrix, config = result["accuracy"], result["config"]
         numbers = [*(result[key] for key in _NUMBERS), *(value for row in matrix for value in row)]
         is_whole = all(type(value) in (int, float) for value in numbers)
-        is_whole &= all(type(result["config"][key]) is str for key in ("scenario", "method"))
+        is_whole &= all(type(config[key]) is str for key in ("scenario", "method"))
         is_whole &= all(type(result[key]) is list for key in ("epochs", "growth", "task_names"))
-        is_whole &= bool(matrix) and all(len(row) == len(matrix) for row in matrix)
-    except (KeyError, TypeError):
-        is_whole = False
-    if not is_whole:
-        raise RunError(f"{where} is not a whole result of growkit run")
+        if not (is_whole and matrix and all(len(row) == len(matrix) for row in matrix)):
+            raise TypeError("a value is of the wrong kind")
     return {**result, "config": completed(result["config"])}
 
 

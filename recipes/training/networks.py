@@ -9,7 +9,7 @@ from growkit.recipes.training.method import logits
 from torch import nn
 
 from growkit.api.grow import expand
-from growkit.errors import first_line
+from growkit.errors import refusing
 from growkit.pipeline.examples import describe_call, describe_tensor
 from growkit.pipeline.history import Architecture, History, history_of
 from growkit.pipeline.recognition import suggest_architecture
@@ -57,14 +57,12 @@ def _pretrained(config: Config, example: torch.Tensor, scenario: Scenario) -> nn
         for name, parameter in model.get_submodule(head_of(model)).named_parameters():
             if config.preset == "pretrained":
                 nn.init.constant_(parameter, float(name == "bias"))
-    try:
-        with torch.no_grad():
-            width = logits(model.float().eval(), example).shape[1]
-    except (RuntimeError, ValueError, TypeError, AssertionError, AttributeError, IndexError) as error:
-        raise ConfigError(
-            f"{config.model} does not classify images of shape {list(example.shape[1:])} "
-            f"({first_line(error)}); image_size sets their size, and pixels their channels"
-        ) from error
+    problem = f"{config.model} does not classify images of shape {list(example.shape[1:])}"
+    with (
+        refusing(ConfigError, f"{problem}; image_size sets their size, and pixels their channels"),
+        torch.no_grad(),
+    ):
+        width = logits(model.float().eval(), example).shape[1]
     if width < classes and scenario.start.classes:
         expand(model, example, outputs=classes - width, init="zero", inplace=True)
         head = model.get_submodule(head_of(model))
