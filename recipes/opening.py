@@ -49,6 +49,8 @@ def open_model(name: PathLike | nn.Module, architecture: Architecture = None) ->
         # These commands have another name for the option that gives a file's architecture.
         message = str(error).partition(" or growkit.load(")[0].replace("--model", "--architecture")
         message = message.replace("model=", "architecture=")
+        if "--trust-remote-code" in message:
+            message = f"{name} has code of its own; open it in a function, and name that: file.py:factory"
         raise CheckpointError(message) from error
     if UNFINISHED in (notes := source.stored_notes):
         raise CheckpointError(f"{name} is an unfinished lesson; repeat its command to finish it")
