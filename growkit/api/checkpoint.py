@@ -21,7 +21,6 @@ from growkit.integrations.transformers import (
     fits_config,
     has_config,
     output_width,
-    vocabulary_size,
 )
 from growkit.integrations.transformers_folders import keep_stated_dtype, runs_own_code
 from growkit.limits import check_memory, refusing_if_out_of_memory
@@ -197,11 +196,8 @@ def _grow(source: Source, steps: Sequence[Step], training: TrainingState | None)
         source.notes.append(
             f"carried along, though {type(model).__name__} does not use them: {some(list(source.unused))}"
         )
-    vocabulary = vocabulary_size(model)
     with warnings.catch_warnings(action="ignore", category=StockLoaderWarning):
         commit(model, growth, (training and training.optimizers) or None)
-    if (added := vocabulary_size(model) - vocabulary) and not any(step.files for step in steps):
-        source.notes.append(f"the tokenizer has no tokens for the {added} new outputs; --tokens adds both")
     if training:
         source.notes += training.follow(growth)
     return growth

@@ -32,11 +32,6 @@ def output_width(model: nn.Module) -> int:
     return getattr(model.config, "hidden_size", 0) if has_config(model) else 0
 
 
-def vocabulary_size(model: Any) -> int:
-    """Return the number of tokens of a transformers model, or 0 for any other model."""
-    return (getattr(model.config.get_text_config(), "vocab_size", 0) or 0) if has_config(model) else 0
-
-
 def has_labels(owner: Any) -> bool:
     """A transformers config keeps its number of classes as the length of a dictionary of their names."""
     return not isinstance(owner, nn.Module) and isinstance(vars(owner).get("id2label"), dict)

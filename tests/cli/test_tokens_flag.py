@@ -32,7 +32,7 @@ def test_the_folder_opens_without_growkit_and_passes_verify(model, shard, flags,
     done = run("expand", "small", "--tokens", "tokens.txt", *flags, "-o", "big")
     for text in ("Added 3 tokens", "2 in padding rows", "of the probability", "already: 'the'", "merges.txt"):
         assert text in done.output
-    assert "into memory" not in done.output
+    assert "into memory" not in done.output and "no tokens" not in done.output
     grown, tokenizer = AutoModelForCausalLM.from_pretrained("big"), AutoTokenizer.from_pretrained("big")
     assert tokenizer.encode("<tool>mast mast") == [COUNT, COUNT + 1, COUNT + 2]
     assert tokenizer.chat_template == TEMPLATE and grown.config.vocab_size == COUNT + 3

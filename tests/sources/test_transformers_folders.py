@@ -203,6 +203,6 @@ def test_verify_compares_the_names_of_classes_and_tokens(tmp_path):
 
 def test_outputs_of_a_language_model_that_have_no_tokens_are_named(tmp_path):
     qwen(output_attentions=True, attn_implementation="eager").save_pretrained(tmp_path / "old")
-    assert "no tokens for the 2 new outputs" in " ".join(
+    assert "the new outputs have no tokens" in " ".join(
         grown(tmp_path / "old", Widen(outputs=2)).report.notes
     )
