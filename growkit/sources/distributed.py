@@ -52,6 +52,10 @@ def is_checkpoint(folder: Path) -> bool:
     return folder.is_dir() and bool(_stores(folder))
 
 
+def files_in(folder: Path) -> list[Path]:
+    return [file for store in _stores(folder) for file in store.glob("*.distcp")]
+
+
 class _MetadataReader(pickle.Unpickler):
     """torch reads this file with plain `pickle.load`."""
 

@@ -25,6 +25,8 @@ def preprocessing_beside(weights: Path) -> dict[str, Any]:
 
 def files_of(weights: Path) -> list[Path]:
     """Return the shards that an index lists. Any other file stands for itself."""
+    if distributed.is_index(weights):
+        return distributed.files_in(weights.parent)
     return shards_of(weights) if weights.suffix.lower() == ".json" else [weights]
 
 

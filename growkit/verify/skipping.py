@@ -1,6 +1,8 @@
 """Prove that a model computes the same whether it runs its identity blocks or skips them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import nn
@@ -13,6 +15,7 @@ from growkit.plan.stages import Entry, Silence
 from growkit.settings.lists import is_under
 from growkit.trace.example import Example, Examples
 from growkit.trace.graph import Trace
+from growkit.trace.lazy import mapped
 from growkit.trace.paths import PathKind
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import named_tensors, swap_tensors
@@ -23,10 +26,10 @@ from growkit.verify.reference import Reference
 def _silence(model: nn.Module, silences: Iterable[Silence]) -> None:
     tensors = named_tensors(model)
     constants = (item for silence in silences for item in silence.constants.items())
-    swap_tensors(
-        model,
-        {name: tensors[name].new_full((), value).expand(tensors[name].shape) for name, value in constants},
-    )
+    filled = {
+        n: mapped(tensors[n], tensors[n].shape, partial(torch.full_like, fill_value=v)) for n, v in constants
+    }
+    swap_tensors(model, filled)
 
 
 def _skip(model: nn.Module, entries: Iterable[Entry], forms: Mapping[str, Form]) -> None:
@@ -77,7 +80,10 @@ def count_flops(
     model: nn.Module, example: Example, waiting: Iterable[Entry], forms: Mapping[str, Form]
 ) -> int:
     """The FLOPs of a forward pass without the `waiting` blocks, as torch counts them."""
-    with restoring(model), FlopCounterMode(display=False) as counter:
+    with restoring(model), FlopCounterMode(display=False) as counter, ExitStack() as undo:
+        # torch counts nothing for the fused operation that its encoder layers use in eval mode.
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         _skip(model, waiting, forms)
         example.run(model)
     return counter.get_total_flops()

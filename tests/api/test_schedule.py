@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from schedule_support import IDS, STAGES, STEPS, llama
 from support import same_state
+from sweep_transformers import tiny
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.utils.flop_counter import FlopCounterMode
@@ -295,6 +296,17 @@ def test_no_usual_initialisation_is_taken_for_training(init):
     for parameter in (parameter for parameter in model.parameters() if parameter.ndim > 1):
         getattr(nn.init, init)(parameter)
     assert not any(looks_trained(block, torch.clone) for block in model.blocks.bfloat16())
+
+
+def test_the_cost_of_torchs_own_encoder_is_counted():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 4)
+    assert growkit.GrowthSchedule(encoder, torch.randn(2, 3, 8)).cost == pytest.approx(0.675)
+
+
+def test_experts_wait_too():
+    model = tiny("Qwen3MoeForCausalLM")
+    growkit.GrowthSchedule(model, IDS, 10).begin_step(0)
+    assert not model.model.layers[0].mlp.experts.down_proj.any()
 
 
 def test_a_budget_is_spent_in_more_steps():
