@@ -35,6 +35,10 @@ class Config(NamedTuple):
     def covers(self, path: str) -> bool:
         return not self.path or f"{path}.".startswith(f"{self.path}.")
 
+    def inner(self, path: str) -> str:
+        """A path of the whole model as the module at `self.path` knows it."""
+        return path.removeprefix(self.path).removeprefix(".")
+
     def can_rebuild(self, model: nn.Module) -> bool:
         """False for a user's constructor that makes a transformers model, since it may well fetch that."""
         return self.binds or not any(map(has_config, model.get_submodule(self.path).modules()))

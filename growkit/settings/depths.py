@@ -1,31 +1,31 @@
 """The attributes and config fields that change when blocks are added."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from growkit.errors import Attempt
-from growkit.integrations import adapters, layer_fields
+from growkit.integrations import adapters
 from growkit.integrations.transformers import has_config
 from growkit.settings import names
-from growkit.settings.layer_numbers import references
-from growkit.settings.lists import BlockLists, is_under, kinds_in, plain_lists, with_copies
-from growkit.settings.periods import in_pattern, period_of
-from growkit.settings.rebuild import configs_in
+from growkit.settings.layer_numbers import Reference, references
+from growkit.settings.lists import BlockLists, Orders, plain_lists, with_copies
+from growkit.settings.periods import builds_alike, in_pattern, period_of_list
+from growkit.settings.rebuild import Rebuild, configs_in
 from growkit.settings.solver import Edits, Outline, Solution, Solver
 from growkit.trace import attributes
 from growkit.trace.attributes import join
-from growkit.trace.code import words_of
 
-# For each list that grows, the old place of the block that is at each new place, or is copied there.
-Orders = Mapping[str, Sequence[int]]
 # Each further way to edit the settings costs a verification.
 _MOST_WAYS = 12
 
 
 class DepthEdits(NamedTuple):
+    """One way in which the settings may follow the new blocks."""
+
     attributes: Edits
     # For each block list, the attributes that have an entry for each of its blocks.
     entries: dict[str, tuple[str, ...]]
@@ -37,189 +37,165 @@ class DepthSettings:
 
     def __init__(self, model: nn.Module, lists: Collection[str]) -> None:
         self.model, self.lists = model, BlockLists(model, lists)
-        self.modules, self.references = self.lists.modules, list(references(self.lists))
+        self.references = list(references(self.lists))
         self.numbers = {path: n for path, n in attributes.numbers(model).items() if type(n) is int}
         self.solvers = []
-        for config in configs_in(list(self.modules.items())):
+        for config in configs_in(list(self.lists.modules.items())):
             with Attempt(f"building from {config.title}"):
                 self.solvers += [Solver(model, config)] if config.can_rebuild(model) else []
 
     def edits(self, orders: Orders) -> Iterator[DepthEdits]:
-        """The likeliest edits for these new blocks, and then others, for when those fail verification."""
-        seen: list[Any] = []
-        ways = (way for way in self._ways(orders) if way not in seen)
-        for moved, entries in islice(ways, _MOST_WAYS):
-            seen.append((moved, entries))
-            yield self._completed(orders, moved, entries)
+        """Yield the likeliest edits for these new blocks, and then others, in case verification fails."""
+        seen: list[DepthEdits] = []
+        for way in islice((way for way in self._ways(orders) if way not in seen), _MOST_WAYS):
+            seen.append(way)
+            yield self._with_counts(way, orders)
 
     def keep_patterns(self, orders: Orders) -> Orders:
-        """Other places for as many new blocks, where these would break a pattern or change the old blocks."""
-        periods = {name: self._period(name) for name in orders}
-        inside = {
-            n: in_pattern(order, periods[n]) if periods[n] > 1 else order for n, order in orders.items()
-        }
-        at_end = {name: in_pattern(order, periods[name], at_end=True) for name, order in orders.items()}
-        return next((each for each in (inside, at_end, orders) if self._is_stated(each)), inside)
+        """Move the new blocks, if at these places they would break a pattern or change the old blocks."""
+        inside, at_end = dict(orders), {}
+        for name, order in orders.items():
+            period = period_of_list(self.lists, name, self._entries(name, orders), self.numbers)
+            at_end[name] = in_pattern(order, period, at_end=True)
+            if period > 1:
+                inside[name] = in_pattern(order, period)
+        for each in (inside, at_end, orders):
+            solutions = self._solutions(next(self._ways(each)), each)
+            if all(builds_alike(solver.built, solution, each) for solver, solution in solutions):
+                return each
+        return inside
 
-    def _ways(self, orders: Orders) -> Iterator[tuple[Edits, dict[str, tuple[str, ...]]]]:
-        """Edits of the attributes that name blocks, each with the lists that get an entry for a new block."""
+    def _ways(self, orders: Orders) -> Iterator[DepthEdits]:
+        """Yield edits of the attributes that name blocks, with the lists that get longer."""
         moving = [reference for reference in self.references if reference.target in orders]
-        likeliest = [(each, dict(each.edits(each.meanings[0], orders[each.target]))) for each in moving]
-        first = {path: edit for _, edits in likeliest for path, edit in edits.items()}
-        named, read = (
-            {name: tuple(self._entries(orders, name, by)) for name in orders} for by in (False, True)
-        )
-        yield first, named
-        # A list that the code reads may have an entry for each block, whatever its name.
-        yield (
-            {path: edit for path, edit in first.items() if not any(path in each for each in read.values())},
-            read,
-        )
-        for turn in range(1, max((len(each.meanings) for each in moving), default=0)):
-            for one in (each for each in moving if turn < len(each.meanings)):
-                edits = {
-                    p: edit for each, own in likeliest if not each.repeats(one) for p, edit in own.items()
-                }
-                for each in filter(one.repeats, moving):
-                    edits.update(each.edits(one.meanings[turn], orders[each.target]))
-                yield edits, named
-                yield edits, read
 
-    def _completed(self, orders: Orders, moved: Edits, entries: dict[str, tuple[str, ...]]) -> DepthEdits:
-        """Add the counts of blocks: by a rebuild where a config states them, and else by their names."""
-        longer, counts = self._longer(orders, entries), dict(self._counts(orders))
-        guessed = {each.path for each in self.references if each.is_guess} & moved.keys()
-        guessed |= counts.keys() | {path for path in longer if names.PER_BLOCK.fullmatch(names.name_of(path))}
-        stated: Edits = {}
-        for solver, solution in self._solutions(orders, moved, entries):
-            if solution.built and not solution.wrong_sizes:
-                before, after = (
-                    plain_lists(built.module, solver.config.path) for built in (solver.built, solution.built)
+        def moved(changed: Reference | None, turn: int) -> Edits:
+            edits: Edits = {}
+            for each in moving:
+                meaning = changed.meanings[turn] if changed and each.repeats(changed) else each.meanings[0]
+                edits.update(each.edits(meaning, orders[each.target]))
+            return edits
+
+        named = {name: self._entries(name, orders) for name in orders}
+        # A list that the code reads may have an entry for each block, whatever its name.
+        read = {name: self._entries(name, orders, if_read=True) for name in orders}
+        turns = sorted(
+            ((each, turn) for each in moving for turn in range(1, len(each.meanings))),
+            key=lambda pair: pair[1],
+        )
+        for changed, turn in [(None, 0), *turns]:
+            edits = moved(changed, turn)
+            for entries in (named, read):
+                # A list of numbers that could be either has entries first, and names blocks in later ways.
+                either = {path for paths in entries.values() for path in paths} & edits.keys()
+                as_entries, as_numbers = (set(), either) if changed else (either, set())
+                yield DepthEdits(
+                    {path: edit for path, edit in edits.items() if path not in as_entries},
+                    {name: tuple(p for p in paths if p not in as_numbers) for name, paths in entries.items()},
+                    [],
                 )
-                own = {
-                    path: value
-                    for path, value in plain_lists(self.model).items()
-                    if before.get(path) == value
-                }
-                stated |= {
-                    path: (old, after[path]) for path, old in own.items() if after.get(path, old) != old
-                }
-                stated |= solver.consequences(solution, self.numbers)
-                counts = {path: edit for path, edit in counts.items() if not solver.config.covers(path)}
-                guessed = {path for path in guessed if path in moved or not solver.config.covers(path)}
-        whole = {*longer, *moved, *(path for path, (old, _) in stated.items() if not isinstance(old, int))}
+
+    def _entries(self, name: str, orders: Orders, *, if_read: bool = False) -> tuple[str, ...]:
+        """The attributes, such as `layer_types`, that have an entry for each block of the list `name`."""
+        taken = {each.path for each in self.references if each.meanings[0] and not each.is_guess}
+        found = []
+        for owner in self.lists.owners:
+            for key, value in owner.items:
+                if not self.lists.has_entries_for(value, name) or (path := join(owner.path, key)) in taken:
+                    continue
+                if names.PER_BLOCK.fullmatch(key) or (if_read and self.lists.is_read(owner, key)):
+                    # One that stands for several lists follows only if they grow alike.
+                    meant = self.lists.of_length(path, self.lists.length(name))
+                    if meant[:1] == [name] and all(orders.get(other) == orders[name] for other in meant):
+                        found.append(path)
+        return tuple(found)
+
+    def _new_values(self, way: DepthEdits, orders: Orders) -> dict[str, Any]:
+        values = {path: new for path, (_, new) in way.attributes.items()}
+        for name, paths in way.entries.items():
+            values |= {path: with_copies(attributes.read(self.model, path), orders[name]) for path in paths}
+        return values
+
+    def _solutions(self, way: DepthEdits, orders: Orders) -> Iterator[tuple[Solver, Solution]]:
+        """For each config around a list that grows, find the fields that give the lists their lengths."""
+        values = self._new_values(way, orders)
+        lengths = {
+            name: self.lists.length(name)
+            for name in self.lists.paths
+            if not self.lists.is_inside(name, orders)
+        }
+        lengths |= {name: len(order) for name, order in orders.items()}
+        sizes = {join(name, "len"): length for name, length in lengths.items()}
+        for solver in (solver for solver in self.solvers if any(map(solver.config.covers, orders))):
+            wanted = Outline({key: size for key, size in sizes.items() if key in solver.original.sizes}, {})
+            given = {path: value for path, value in values.items() if solver.config.covers(path)}
+            yield solver, solver.solve(wanted, given)
+
+    def _with_counts(self, way: DepthEdits, orders: Orders) -> DepthEdits:
+        """Add the counts of blocks: by a rebuild where a config states them, and else by their names."""
+        values, counts, notes = self._new_values(way, orders), self._named_counts(orders), []
+        guessed = {each.path for each in self.references if each.is_guess} & way.attributes.keys()
+        by_name = {
+            path
+            for path in values.keys() - way.attributes.keys()
+            if names.PER_BLOCK.fullmatch(names.name_of(path))
+        }
+        stated: Edits = {}
+        for solver, solution in self._solutions(way, orders):
+            config, built = solver.config, None if solution.wrong_sizes else solution.built
+            if built and (config.binds or _has_values(built, values)):
+                stated |= solver.consequences(solution, self.numbers) | self._changed_lists(
+                    solver.built, built
+                )
+                counts = {path: edit for path, edit in counts.items() if not config.covers(path)}
+                by_name = {path for path in by_name if not config.covers(path)}
+            elif not config.binds:
+                # With its old count it builds a model that refuses the weights, and not another function.
+                counts = {path: edit for path, edit in counts.items() if path not in solver.built.fields}
+                notes.append(config.stale_note("the new blocks"))
+        lists = values.keys() | {path for path, (old, _) in stated.items() if not isinstance(old, int)}
         edits = {
             path: edit
             for path, edit in (counts | stated).items()
-            if path not in longer
-            and path.rpartition(".")[0] not in whole
-            and not self._is_in_block(path, orders)
+            if path not in values
+            and path.rpartition(".")[0] not in lists
+            and not self.lists.is_inside(path, orders)
         }
-        return DepthEdits(
-            edits | moved, entries, [*names.guess_notes(sorted(guessed)), *self._adapter_notes(orders)]
-        )
+        notes += names.guess_notes(sorted(guessed | by_name | counts.keys()))
+        moves_blocks = any(order.index(max(order)) > max(order) for order in orders.values())
+        if moves_blocks and has_config(self.model) and not adapters.has_any(self.model):
+            notes.append(adapters.RENUMBERED)
+        return DepthEdits(edits | way.attributes, way.entries, notes)
 
-    def _is_in_block(self, path: str, orders: Orders) -> bool:
-        return any(
-            is_under(path, join(name, child)) for name in orders for child in self.lists.children(name)
-        )
+    def _changed_lists(self, before: Rebuild, after: Rebuild) -> Edits:
+        """The model's lists that the constructor now makes otherwise, such as a backbone's stage names."""
+        old, new = (plain_lists(built.module, built.config.path) for built in (before, after))
+        own = {path: value for path, value in plain_lists(self.model).items() if old.get(path) == value}
+        return {path: (value, new[path]) for path, value in own.items() if new.get(path, value) != value}
 
-    def _adapter_notes(self, orders: Orders) -> list[str]:
-        moves = any(list(order[: max(order) + 1]) != sorted(set(order)) for order in orders.values())
-        return (
-            [adapters.RENUMBERED]
-            if moves and has_config(self.model) and not adapters.has_any(self.model)
-            else []
-        )
-
-    def _longer(self, orders: Orders, entries: Mapping[str, Collection[str]]) -> dict[str, Any]:
-        return {
-            path: with_copies(attributes.read(self.model, path), orders[name])
-            for name, paths in entries.items()
-            for path in paths
-        }
-
-    def _solutions(
-        self, orders: Orders, moved: Edits, entries: Mapping[str, Collection[str]]
-    ) -> Iterator[tuple[Solver, Solution]]:
-        """For each config, the fields that give its lists their new lengths."""
-        given = self._longer(orders, entries) | {path: new for path, (_, new) in moved.items()}
-        lengths = {
-            name: self.lists.length(name) for name in self.lists.paths if not self._is_in_block(name, orders)
-        }
-        lengths |= {name: len(order) for name, order in orders.items()}
-        for solver in self.solvers:
-            sizes = {
-                key: n for name, n in lengths.items() if (key := join(name, "len")) in solver.original.sizes
-            }
-            yield (
-                solver,
-                solver.solve(Outline(sizes, {}), {p: v for p, v in given.items() if solver.config.covers(p)}),
-            )
-
-    def _is_stated(self, orders: Orders) -> bool:
-        """Whether the configs build each old block as it was, and each new one with its source's shapes."""
-        for solver, solution in self._solutions(orders, *next(self._ways(orders))):
-            if (
-                solution.wrong_sizes
-                or not solution.built
-                or not layer_fields.reads_back(solution.built.settings)
-            ):
-                return False
-            for name, order in orders.items():
-                if join(name, "len") in solver.original.sizes:
-                    inner = name.removeprefix(solver.config.path).lstrip(".")
-                    old, new = (
-                        kinds_in(each.module.get_submodule(inner)) for each in (solver.built, solution.built)
-                    )
-                    if any(
-                        kind != old[source]
-                        if order.index(source) == place
-                        else kind.layers != old[source].layers
-                        for place, (kind, source) in enumerate(zip(new, order, strict=True))
-                    ):
-                        return False
-        return True
-
-    def _period(self, name: str) -> int:
-        entries = {path: attributes.read(self.model, path) for path in self._entries({name: ()}, name, False)}
-        entries = {path: own for path, own in entries.items() if type(own) is not dict}
-        columns = [list(map(repr, own)) for path, own in entries.items() if not names.RANDOMNESS.search(path)]
-        stated = {number for path, number in self.numbers.items() if names.words(path) & names.PERIOD}
-        # Two blocks that differ only in a setting, such as Swin's shift, are one period.
-        stated |= {2} if len({kind.layers for kind in self.lists.kinds(name)}) == 1 else set()
-        for owner, _, field in (path.rpartition(".") for path in entries):
-            stated.add(
-                period_of(
-                    list(
-                        map(repr, layer_fields.usual_entries(attributes.read(self.model, owner), field) or ())
-                    )
-                )
-            )
-        return period_of(list(zip(self.lists.kinds(name), *columns, strict=True)), stated)
-
-    def _counts(self, orders: Orders) -> Iterator[tuple[str, tuple[int, int]]]:
+    def _named_counts(self, orders: Orders) -> Edits:
         """Numbers that are named like a count of blocks. One for several lists follows if they grow alike."""
+        edits = {}
         for path, old in self.numbers.items():
             if names.BLOCK_COUNT.fullmatch(path.rpartition(".")[2]):
                 lengths = {len(orders.get(name, ())) for name in self.lists.of_length(path, old)}
                 if len(lengths) == 1 and 0 not in lengths:
-                    yield path, (old, lengths.pop())
+                    edits[path] = old, lengths.pop()
+        return edits
 
-    def _entries(self, orders: Orders, name: str, if_read: bool) -> Iterator[str]:
-        """The lists, such as `layer_types`, that have an entry for each block of the list `name`."""
-        taken = {each.path for each in self.references if each.meanings[0] and not each.is_guess}
-        for path, owner, items in self.lists.owners:
-            for key, value in items:
-                if not self.lists.has_entries_for(value, name) or join(path, key) in taken:
-                    continue
-                is_read = if_read and isinstance(owner, nn.Module) and key in words_of(owner)
-                if is_read or names.PER_BLOCK.fullmatch(key):
-                    meant = self.lists.of_length(join(path, key), self.lists.length(name))
-                    if meant[:1] == [name] and (
-                        not orders[name] or all(orders.get(n) == orders[name] for n in meant)
-                    ):
-                        yield join(path, key)
+
+def _has_values(built: Rebuild, values: Mapping[str, Any]) -> bool:
+    """Whether a rebuilt module has these values, rates of dropout aside."""
+    for path, value in values.items():
+        with suppress(LookupError):
+            own = (
+                attributes.read(built.module, built.config.inner(path))
+                if built.config.covers(path)
+                else value
+            )
+            if own != value and not names.RANDOMNESS.search(path):
+                return False
+    return True
 
 
 def renumber(block: nn.Module, shift: int) -> None:

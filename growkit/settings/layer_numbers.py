@@ -3,15 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from growkit.integrations import layer_fields
 from growkit.integrations.layer_fields import Meaning
 from growkit.integrations.libraries import is_users
 from growkit.settings import names
 from growkit.settings.lists import BlockLists
 from growkit.trace.attributes import Owner, join
-from growkit.trace.code import words_of
 
 # Hidden states are tried first: that is exact however the number is used, as new blocks change no state.
 _POSSIBLE = (Meaning.COUNT, Meaning.OUTPUT, Meaning.KIND)
@@ -34,10 +31,9 @@ class Reference(NamedTuple):
 
     def repeats(self, other: "Reference") -> bool:
         """Whether this is the same setting, as a module's copy of its config's field is."""
-        return (self.name.lstrip("_"), self.value, self.target) == (
-            other.name.lstrip("_"),
-            other.value,
-            other.target,
+        is_alike = _is_flat(self.value) or self.name == other.name
+        return (
+            is_alike and self.target == other.target and _numbers_in(self.value) == _numbers_in(other.value)
         )
 
     def edits(self, meaning: Meaning | None, order: Sequence[int]) -> Iterator[tuple[str, tuple[Any, Any]]]:
@@ -78,36 +74,38 @@ def moved(value: Any, meaning: Meaning, order: Sequence[int]) -> Any:
 
 
 def references(lists: BlockLists) -> Iterator[Reference]:
-    """Those that a library is known to have, and those that the blocks, a name or the code suggest."""
+    """Yield those that a library is known to have, and those that the blocks, a name or the code suggest."""
     for owner in lists.owners:
         for name, value in owner.items:
-            numbers = _numbers_in(value)
-            if not numbers:
-                continue
-            known = layer_fields.known_meaning(owner.thing, name)
-            is_named = names.LAYER_NUMBERS.fullmatch(name) and not any(
-                other.fullmatch(name) for other in (names.BLOCK_COUNT, names.BLOCK_INDEX)
-            )
-            is_read = isinstance(owner.thing, nn.Module) and name in words_of(owner.thing)
-            if not (known or is_named or is_read) or not (nearby := lists.beside(join(owner.path, name))):
-                continue
-            target = max(nearby, key=lists.length)
-            depth = lists.length(target)
-            if name.endswith("out_indices") and layer_fields.stage_count(owner.thing) not in (None, depth):
-                continue
-            if known and min(numbers) >= -depth - 1:
-                yield Reference(owner, name, value, target, (known, *_others(value, known)), False)
-            elif all(-depth <= number <= depth for number in numbers):
-                likeliest = _by_kinds(value, lists.kinds(target)) if is_named else None
-                # A library's other fields are left alone, unless the blocks or verification say otherwise.
-                is_guess = bool(
-                    is_named and not likeliest and len(nearby) == 1 and is_users(type(owner.thing))
-                )
-                likeliest = Meaning.COUNT if is_guess else likeliest
-                for each in [target] if likeliest else nearby:
-                    yield Reference(
-                        owner, name, value, each, (likeliest, *_others(value, likeliest)), is_guess
-                    )
+            if _numbers_in(value):
+                yield from _references_of(lists, owner, name, value)
+
+
+def _references_of(lists: BlockLists, owner: Owner, name: str, value: Any) -> Iterator[Reference]:
+    known, numbers = layer_fields.known_meaning(owner.thing, name), _numbers_in(value)
+    is_own = names.BLOCK_COUNT.fullmatch(name) or names.BLOCK_INDEX.fullmatch(name)
+    is_named = names.LAYER_NUMBERS.fullmatch(name) and not is_own
+    nearby = lists.beside(join(owner.path, name)) if known or is_named or lists.is_read(owner, name) else []
+    if not nearby:
+        return
+    depth = lists.length(target := max(nearby, key=lists.length))
+    if name.endswith("out_indices") and layer_fields.stage_count(owner.thing) not in (None, depth):
+        return
+    if min(numbers) < -depth - bool(known) or (max(numbers) > depth and not known):
+        return
+    first = known or (_by_kinds(value, lists.kinds(target)) if is_named else None)
+    is_guess = bool(is_named) and not first and len(nearby) == 1 and _may_guess(owner, name, value)
+    first = Meaning.COUNT if is_guess else first
+    for each in [target] if first else nearby:
+        yield Reference(owner, name, value, each, (first, *_others(value, first)), is_guess)
+
+
+def _may_guess(owner: Owner, name: str, value: Any) -> bool:
+    """A library's other fields are left alone. `head_layers = 2` and `stage_blocks = [2, 2]` are counts."""
+    is_index = (
+        not name.endswith("s") if type(value) is int else list(value) == sorted(set(_numbers_in(value)))
+    )
+    return is_index and (is_users(type(owner.thing)) or isinstance(owner.thing, dict))
 
 
 def _others(value: Any, first: Meaning | None) -> list[Meaning | None]:

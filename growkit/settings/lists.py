@@ -1,7 +1,7 @@
 """A model's block lists: which of them an attribute speaks of, and which of their blocks are alike."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,11 @@ from growkit.settings import names
 from growkit.torch_private import children_of
 from growkit.trace import attributes
 from growkit.trace.attributes import join
+from growkit.trace.code import has_users_code, words_of
 from growkit.trace.sizes import plain
 
+# For each list that grows, the old place of the block that is at each new place, or is copied there.
+Orders = Mapping[str, Sequence[int]]
 # Words by which an attribute and a list are known to belong to the same part of a model.
 _PARTS = ("vision visual image", "text language", "audio speech", "backbone", "decoder", "encoder")
 
@@ -46,6 +49,9 @@ class BlockLists:
             for name, value in owner.items
             if isinstance(value, dict) and attributes.is_record(name, value)
         ]
+        self._users_words = {
+            word for _, module in walked if has_users_code(module) for word in words_of(module)
+        }
         self._lengths = Counter(map(self.length, paths))
         # For the path of each config, the outermost module that is built from it.
         users = {id(vars(module).get("config")): path for path, module in reversed(walked)}
@@ -60,6 +66,15 @@ class BlockLists:
 
     def length(self, name: str) -> int:
         return len(self.children(name))
+
+    def is_inside(self, path: str, lists: Collection[str]) -> bool:
+        """Whether `path` leads into a block of one of these lists."""
+        inside = ((name, path.removeprefix(join(name, ""))) for name in lists if is_under(path, name))
+        return any(rest.partition(".")[0] in self.children(name) for name, rest in inside)
+
+    def is_read(self, owner: attributes.Owner, name: str) -> bool:
+        """Whether a module's methods mention its attribute, or any of the user's methods a config's field."""
+        return name in (words_of(owner.thing) if isinstance(owner.thing, nn.Module) else self._users_words)
 
     def _home(self, path: str) -> str:
         """The module that has the attribute at `path`, or that is built from the config that has it."""

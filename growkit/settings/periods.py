@@ -6,7 +6,30 @@ blocks go in as whole periods, and the rest continue the pattern at the end.
 
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+
+from growkit.integrations import layer_fields
+from growkit.settings import names
+from growkit.settings.lists import BlockLists, Orders, kinds_in
+from growkit.settings.rebuild import Rebuild
+from growkit.settings.solver import Solution
+from growkit.trace import attributes
+
+
+def period_of_list(lists: BlockLists, name: str, entries: Collection[str], numbers: Mapping[str, int]) -> int:
+    """The period of a block list, from how its blocks are built and from their `entries`."""
+    kinds = lists.kinds(name)
+    stated = {number for path, number in numbers.items() if names.words(path) & names.PERIOD}
+    # Two blocks that differ only in a setting, such as Swin's shift, are one period.
+    stated |= {2} if len({kind.layers for kind in kinds}) == 1 else set()
+    columns = []
+    for path in (path for path in entries if not names.RANDOMNESS.search(path)):
+        if not isinstance(own := attributes.read(lists.model, path), dict):
+            owner, _, field = path.rpartition(".")
+            usual = layer_fields.usual_entries(attributes.read(lists.model, owner), field) or ()
+            stated.add(period_of(list(map(repr, usual))))
+            columns.append(map(repr, own))
+    return period_of(list(zip(kinds, *columns, strict=True)), stated)
 
 
 def period_of(kinds: Sequence[Hashable], stated: Collection[int] = ()) -> int:
@@ -35,3 +58,17 @@ def in_pattern(order: Sequence[int], period: int, *, at_end: bool = False) -> li
     for done in range(1, depth + 1):
         new += [done - 1, *[*range(done - period, done)] * after[done]]
     return [*new, *range(depth - period, depth - period + rest)]
+
+
+def builds_alike(before: Rebuild, solution: Solution, orders: Orders) -> bool:
+    """Whether a solved config builds each old block as it was, and each new one with its source's layers."""
+    after = solution.built
+    if after is None or solution.wrong_sizes or not layer_fields.reads_back(after.settings):
+        return False
+    for name in (name for name in orders if attributes.join(name, "len") in solution.outline.sizes):
+        old, new = (kinds_in(each.module.get_submodule(each.config.inner(name))) for each in (before, after))
+        for place, source in enumerate(orders[name]):
+            is_old = orders[name].index(source) == place
+            if new[place].layers != old[source].layers or (is_old and new[place] != old[source]):
+                return False
+    return True

@@ -10,7 +10,7 @@ from torch import nn
 
 from growkit.errors import Attempt
 from growkit.integrations.configs import Config
-from growkit.settings.names import name_of, words
+from growkit.settings.names import BLOCK_COUNT, name_of, words
 from growkit.settings.rebuild import Rebuild, rebuild
 from growkit.torch_private import children_of
 from growkit.trace import attributes
@@ -88,7 +88,7 @@ class Solver:
         ]
         matches = [(path, name, new) for path in fields for name, old, new in moves if old == fields[path]]
         # A width and its number of heads can only change together, so all fields move at first.
-        by_name = {path: new for path, name, new in reversed(matches) if name == name_of(path)}
+        by_name = {path: new for path, name, new in reversed(matches) if _is_called(path, name)}
         by_value = {path: new for path, _, new in reversed(matches)} | by_name
         best = min(
             (self._try({**given, **start}, wanted) for start in ({}, by_name, by_value)), key=Solution.rank
@@ -144,6 +144,10 @@ def solve_arguments(
     for path, value in solver.solve(outline_of(model)).changes.items():
         attributes.write(holder, path, value)
     return changed(holder.arguments)
+
+
+def _is_called(field: str, name: str) -> bool:
+    return name == name_of(field) or (name == "len" and bool(BLOCK_COUNT.fullmatch(name_of(field))))
 
 
 def _same(one: Any, other: Any) -> bool:

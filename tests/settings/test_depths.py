@@ -149,7 +149,7 @@ class Tapped(nn.Module):
     def __init__(self, hparams):
         super().__init__()
         self.hparams, self.blocks = hparams, nn.ModuleList(Block() for _ in range(hparams["n"]))
-        self.picks, self.gains, self.relayers = (0, 2), [1.0, 1.0, 1.0], [7, 8, 9]
+        self.picks, self.gains, self.relayers = hparams.get("picks", (0, 2)), [1.0] * hparams["n"], [7, 8, 9]
 
     def forward(self, x):
         found = []
@@ -160,13 +160,19 @@ class Tapped(nn.Module):
 
 
 def test_a_users_lists_follow_on_evidence_and_not_by_their_names(tmp_path):
-    model = Tapped({"n": 3, "patience": 3})
+    model = Tapped({"n": 3, "picks": (0, 2), "head_layers": 3})
     deep = growkit.deepen(model, X, where=["blocks.0", "blocks.2"])
     growkit.save(deep, tmp_path / "deep.safetensors")
     for again in (deep, growkit.load(tmp_path / "deep.safetensors", model)):
         assert (again.picks, len(again.gains), again.relayers) == ((1, 4), 5, [7, 8, 9])
-        assert again.hparams == {"n": 5, "patience": 3}
+        Tapped(again.hparams).load_state_dict(deep.state_dict())
+        assert (list(again.hparams["picks"]), again.hparams["head_layers"]) == ([1, 4], 3)
     assert not growkit.report(deep).notes
+
+
+def test_settings_that_would_rebuild_another_function_keep_their_count():
+    deep = growkit.deepen(Tapped({"n": 3}), X, where="blocks.0")
+    assert deep.hparams == {"n": 3} and "hparams can't state" in growkit.report(deep).notes[0]
 
 
 def test_a_count_that_only_its_name_gives_away_is_reported():
