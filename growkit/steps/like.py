@@ -129,7 +129,8 @@ class Like(Step):
             f"{name} is {own[name]!r:.60}, not {value!r:.60}"
             for name, value in (target.passed_over or {}).items()
         ]
-        kept = kept if target.fields is not None else differences(model, rebuilt)
+        if target.fields is None and type(model) is type(rebuilt):
+            kept = differences(model, rebuilt)
         return (
             [f"so that the function stays, these differ from the target: {'; '.join(kept)}"] if kept else []
         )
@@ -147,7 +148,7 @@ def _shapes_differ(model: nn.Module, target: Target) -> list[str]:
 
 class _Deepen(Deepen):
     def prove(self, trial: Trial) -> Proof:
-        lists = some([pattern.removesuffix(".*") for pattern in self.only])
+        lists = some([pattern[:-2] or "the model" for pattern in self.only])
         try:
             return super().prove(trial)
         except (RequestError, NothingToGrowError, VerificationError) as error:
