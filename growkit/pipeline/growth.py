@@ -70,7 +70,7 @@ class Growth:
                 _save_memory(grown)
             promote(grown, self.examples)
             guard = _SharingGuard(originals) if originals else None
-            # One case for each path: the latest, which is a probe where there is one.
+            # One case for each path: the latest, which has fresh inputs where any ran.
             cases = list({case.path.label: case for case in reference.cases}.values())
             found = reference.difference(grown, self.changes, lambda _: guard, cases)
         is_rounded = any(proof.is_rounded for proof in self.proofs)

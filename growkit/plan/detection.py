@@ -14,6 +14,7 @@ _MARGIN = 12.0
 def with_new_classes(
     plan: Resizing, model: nn.Module, layers: list[ClassLayer], counts: dict[str, int], amount: int
 ) -> Resizing:
+    """Add to a plan `amount` classes for each anchor, whose logits start far below the old ones."""
     tensors, attributes = dict(plan.tensors), dict(plan.attributes)
     attributes.update({path: (count, count + amount) for path, count in counts.items()})
     for path, anchors, each, is_score in layers:

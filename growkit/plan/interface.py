@@ -31,7 +31,7 @@ class _Head:
 
     @property
     def is_classes(self) -> bool | None:
-        """What the innermost part of its name says that says anything."""
+        """Whether the layer's name says that it gives classes. None if the name does not say."""
         for part in self.layers[-1].lower().split(".")[::-1]:
             if _CLASSES.search(part) or _OTHERS.search(part):
                 return bool(_CLASSES.search(part))
@@ -39,7 +39,7 @@ class _Head:
 
 
 def open_inputs(coupling: Coupling, amount: int) -> dict[Dim, int]:
-    """The input channels, each with the amount by which it grows. Other axes of the inputs are held."""
+    """Let the input channels grow, and hold the inputs' other axes. Return each with its amount."""
     stored = {dim for leaf in coupling.leaves.values() for axis in leaf.axes for dim in dims(axis)}
     axes, opened = [axis for value in coupling.inputs for axis in value.axes], {}
     for axis in axes:
@@ -56,7 +56,7 @@ def open_inputs(coupling: Coupling, amount: int) -> dict[Dim, int]:
 
 
 def open_outputs(model: nn.Module, coupling: Coupling, amount: int, only: Sequence[str]) -> dict[Dim, int]:
-    """The classes, each with the amount by which they grow. Other axes of the outputs are held."""
+    """Let the classes grow, and hold the outputs' other axes. Return each with its amount."""
     chosen = [head.dim for head in _class_heads(coupling, only)]
     if held := [dim.hold for dim in chosen if dim.hold]:
         raise NothingToGrowError(f"can't add outputs: {held[0].reason}")
@@ -96,6 +96,7 @@ def _heads(coupling: Coupling) -> list[_Head]:
 
 
 def _class_heads(coupling: Coupling, only: Sequence[str]) -> list[_Head]:
+    """Choose the outputs that are classes: by `only`, or else by their names and their uses."""
     heads = _heads(coupling)
     if not heads:
         raise NothingToGrowError("can't add outputs: no layer's weight has an axis for them alone")
@@ -132,7 +133,7 @@ def _class_heads(coupling: Coupling, only: Sequence[str]) -> list[_Head]:
 
 
 def _boxes_before_classes(coupling: Coupling) -> set[Dim]:
-    """Where predictions are joined, the box (or its bins) and the objectness come before the classes."""
+    """Find the parts of joined predictions that are a box or an objectness, which precede the classes."""
     found: set[Dim] = set()
     for axis in (resolve(axis) for value in coupling.outputs for axis in value.axes):
         for factor in factors(axis):

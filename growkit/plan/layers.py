@@ -87,7 +87,7 @@ def _output_writers(trace: Trace) -> set[str]:
 def choose_layers(
     model: nn.Module, trace: Trace, only: Sequence[str], skip: Sequence[str], hidden_only: bool
 ) -> tuple[str, ...]:
-    """Every dense layer but the shortcuts and, if `hidden_only`, those whose channels must not be mixed."""
+    """Choose every dense layer but the shortcuts and, if `hidden_only`, those that must not be mixed."""
     layers, shortcuts = _dense_layers(model, trace), _shortcuts(trace)
     chosen = matching(only, layers) or {p for p, nodes in layers.items() if not shortcuts.intersection(nodes)}
     chosen -= matching(skip, layers)

@@ -44,7 +44,7 @@ def ancestors(path: str) -> list[str]:
 
 
 def walk(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """`named_modules`, whose nested generators would take a third of an analysis."""
+    """List the modules with their paths, like `named_modules`, whose nested generators are far slower."""
     found, seen = [], set()
     waiting: list[tuple[str, Any]] = [("", model)]
     while waiting:
@@ -59,6 +59,7 @@ def walk(model: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def is_config(value: Any) -> bool:
+    """Whether a value is a configuration object: a dataclass, or one whose class is named like one."""
     if (
         type(value) in _SCALARS
         or isinstance(value, nn.Module | type | dict)
@@ -79,7 +80,7 @@ def is_record(name: str, value: Any) -> bool:
 
 
 def _replaced(container: Any, changes: dict[Any, Any]) -> Any:
-    """A copy with other entries. The original may be the user's, or belong to another model."""
+    """Return a copy of a container with other entries. The original may belong to another model."""
     if not isinstance(container, dict):
         return type(container)([changes.get(index, item) for index, item in enumerate(container)])
     changed = copy.copy(container)
@@ -92,7 +93,7 @@ def _replaced(container: Any, changes: dict[Any, Any]) -> Any:
 
 
 def _mapped(path: str, value: Any, change: Callable[[str, Any], Any], depth: int = 4) -> Any:
-    """`value` with `change` applied to the sizes and eps values in it; itself if that changes none."""
+    """Apply `change` to the sizes and eps values inside `value`. Return `value` itself if none changes."""
     if _is_int(value) or (isinstance(value, float) and is_eps(path.rpartition(".")[2])):
         return change(path, value)
     entries: Any = ()
@@ -121,7 +122,7 @@ class Owner(NamedTuple):
 
 
 def owners(model: nn.Module, walked: list[tuple[str, nn.Module]] | None = None) -> list[Owner]:
-    """Every module and configuration object, once, under the first path that reaches it."""
+    """List every module and configuration object, once, under the first path that reaches it."""
     found: list[Owner] = []
     seen: set[int] = set()
     for path, module in walked or walk(model):
@@ -130,7 +131,7 @@ def owners(model: nn.Module, walked: list[tuple[str, nn.Module]] | None = None) 
 
 
 def configs(path: str, config: Any) -> list[Owner]:
-    """A configuration object and those nested in it."""
+    """List a configuration object and those nested in it."""
     found: list[Owner] = []
     _add_with_configs(path, config, set(), found)
     return found
@@ -151,11 +152,12 @@ def _is_int(value: Any) -> bool:
 
 
 def numbers(model: nn.Module) -> dict[str, Any]:
+    """Return the numbers that the model's modules and configs keep, by path."""
     return numbers_of(owners(model))
 
 
 def numbers_of(found: list[Owner], *, label: bool = False) -> dict[str, Any]:
-    """The numbers by path. With `label`, sizes and eps values become numbers that know their path."""
+    """Return the owners' numbers by path. With `label`, also replace them by traced numbers."""
     numbers: dict[str, Any] = {}
     owned = {id(owner.thing) for owner in found}
 
@@ -197,7 +199,7 @@ def _child(owner: Any, name: str) -> Any:
 
 
 def read(model: nn.Module, path: str) -> Any:
-    """Raises LookupError or ValueError when the path leads nowhere."""
+    """Return the value at a path. Raises LookupError or ValueError if the path leads nowhere."""
     value: Any = model
     for name in path.split(".") if path else ():
         value = _child(value, name)
@@ -205,6 +207,7 @@ def read(model: nn.Module, path: str) -> Any:
 
 
 def write(model: nn.Module, path: str, value: Any) -> None:
+    """Set the value at a path. Containers on the way are copied, not changed."""
     parent, _, name = path.rpartition(".")
     owner = read(model, parent)
     if isinstance(owner, tuple | list | dict):

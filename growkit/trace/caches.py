@@ -16,7 +16,7 @@ def _is_traced(key: Any) -> bool:
 
 
 def purge_caches() -> None:
-    """It looks at every object of the process, so call it only when a traced size was used as a key."""
+    """Remove the entries whose key is a traced size. It is slow: it looks at every object of the process."""
     for found in gc.get_objects():
         if type(found) is _LRU_CACHE:
             parts = [p for part in gc.get_referents(found) for p in (part if type(part) is dict else [part])]
@@ -28,7 +28,7 @@ def purge_caches() -> None:
 
 
 def _has_traced_key(found: Any) -> bool:
-    """New keys come last in a dictionary. A subclass's own methods might do anything."""
+    """Whether a set has a traced key, or a dictionary's newest key is one. No subclass's method runs."""
     if issubclass(type(found), dict):
         return _is_traced(next(dict.__reversed__(found), None))
     return any(map(_is_traced, set.__iter__(found)))

@@ -38,13 +38,13 @@ _PLAIN = (torch.Tensor, nn.Module, int, float, str, tuple, list, dict, type(None
 
 
 def per_class(function: Callable[[Any], Result]) -> Callable[[Any], Result]:
-    """`cache`, in a type that takes a module's class."""
+    """Cache a function of a module's class. This is `functools.cache`, with a type that mypy accepts."""
     return cache(function)
 
 
 @per_class
 def methods_of(kind: Any) -> dict[str, FunctionType]:
-    """Those that a class has beyond, or in place of, nn.Module's own."""
+    """Return the methods that a class has beyond, or in place of, nn.Module's own."""
     bases = [base for base in reversed(kind.__mro__) if base not in nn.Module.__mro__]
     members = {name: member for base in bases for name, member in vars(base).items()}
     return {name: member for name, member in members.items() if isinstance(member, FunctionType)}
@@ -62,7 +62,7 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def _words(function: Any) -> set[str]:
-    """Its names and its texts."""
+    """Return the names and strings in a function's code."""
     codes = list(_codes(code)) if (code := getattr(inspect.unwrap(function), "__code__", None)) else []
     return {word for code in codes for word in (*code.co_names, *code.co_consts) if isinstance(word, str)}
 
@@ -77,7 +77,7 @@ def _own_functions(module: nn.Module) -> list[FunctionType]:
 
 
 def words_of(module: nn.Module) -> frozenset[str]:
-    """The names and texts in a module's code, its constructor aside."""
+    """Return the names and strings in a module's code, its constructor aside."""
     return _class_words(type(module)).union(*map(_words, _own_functions(module)))
 
 
@@ -89,7 +89,7 @@ def _instructions(module: nn.Module) -> Iterator[dis.Instruction]:
 
 
 def compared_constants(module: nn.Module) -> list[Any]:
-    """The texts and numbers that the module's code compares something with."""
+    """List the strings and numbers that the module's code compares something with."""
     found: list[Any] = []
     for first, second in pairwise(_instructions(module)):
         if first.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and second.opname in (
@@ -113,10 +113,12 @@ def _reads_training(kind: Any) -> bool:
 
 
 def has_users_code(module: nn.Module) -> bool:
+    """Whether the module has a method, besides its constructor, that is not a library's."""
     return _has_users_code(type(module))
 
 
 def may_read_training(module: nn.Module) -> bool:
+    """Whether the module's own code may behave differently in train mode."""
     return has_users_code(module) or _reads_training(type(module))
 
 
@@ -131,6 +133,7 @@ class Uses(NamedTuple):
 
 
 def uses_of(module: nn.Module, name: str) -> Uses:
+    """Find out, without running it, which layers a method uses and whether it only computes."""
     used: list[Any] = []
     function = inspect.unwrap(methods_of(type(module))[name])
     is_pure = _gather(function, module, used, {function})
@@ -163,7 +166,7 @@ def _gather(function: Any, owner: Any, used: list[Any], seen: set[Any]) -> bool:
 
 
 def _loaded(code: CodeType, function: Any, owner: Any) -> Iterator[Any]:
-    """The globals that the code reads, and what its chains of attributes from `self` lead to."""
+    """Yield the globals that the code reads, and the values of its attributes such as `self.a.b`."""
     own_name = function.__code__.co_varnames[:1] if owner is not None else ()
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     current: list[Any] = []
@@ -185,7 +188,7 @@ def _loaded(code: CodeType, function: Any, owner: Any) -> Iterator[Any]:
 
 
 def _is_stored(module: nn.Module, name: str) -> bool:
-    """Reading anything else, such as a property, would run code."""
+    """Whether an attribute can be read without running code, as a property would."""
     return not hasattr(type(module), name) or name in methods_of(type(module))
 
 

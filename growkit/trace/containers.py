@@ -17,7 +17,7 @@ _DEPTH = 8
 
 
 def is_record(value: Any) -> bool:
-    """An object that is there for its attributes, such as a dataclass."""
+    """Whether an object is there for its attributes, as a dataclass is."""
     has_state = hasattr(value, "__dict__") or hasattr(value, "__dataclass_fields__")
     is_code = isinstance(value, type | ModuleType | nn.Module | Enum) or hasattr(value, "__qualname__")
     return has_state and not is_code and not isinstance(value, torch.Tensor | int | float | str)
@@ -30,7 +30,7 @@ def attributes_of(record: Any) -> dict[str, Any]:
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any], depth: int = _DEPTH) -> Any:
-    """Containers are copied, in their own classes, so that the result may be written into."""
+    """Apply `change` to every tensor inside `value`. Containers are copied, and keep their classes."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, PackedSequence):
@@ -64,6 +64,7 @@ def _tensors_in(
 
 
 def contents(value: Any) -> Any:
+    """Return the items of a container, or the attribute values of a record."""
     if isinstance(value, tuple | list | deque):
         return value
     if isinstance(value, Mapping):
@@ -78,5 +79,5 @@ def _results(output: Any) -> Any:
 
 
 def output_tensors(output: Any, depth: int = _DEPTH) -> Iterator[torch.Tensor]:
-    """The tensors that make up a model's result, which growth must leave as they are."""
+    """Yield the tensors that make up a model's result, which growth must leave as they are."""
     return _tensors_in(output, depth, _results)

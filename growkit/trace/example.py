@@ -70,11 +70,11 @@ class Example:
         return self.map(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def cloned(self) -> Example:
-        """A copy for one call, since a model may write into its inputs."""
+        """Return a copy for one call, since a model may write into its inputs."""
         return self.map(lambda tensor: tensor.detach().clone())
 
     def fresh(self, seed: int = 0) -> Example:
-        """Other inputs of the same shapes and ranges."""
+        """Return other inputs of the same shapes and ranges."""
         generator = torch.Generator().manual_seed(seed)
         return self.map(lambda tensor: _vary(tensor, generator))
 
@@ -87,7 +87,7 @@ class Example:
 
 
 class Examples(tuple[Example, ...]):
-    """All that the user gave. The first is the one whose inputs and outputs may grow."""
+    """The examples that the user gave. Only the first one's inputs and outputs may grow."""
 
     @classmethod
     def of(cls, inputs: Any) -> Self:

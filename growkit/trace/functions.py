@@ -14,6 +14,7 @@ _UNWATCHED = ("torch.utils.checkpoint", "torch._library.autograd")
 
 
 def subclasses(base: type) -> list[Any]:
+    """List a class and all that derive from it."""
     found = [base]
     for kind in found:
         found += type.__subclasses__(kind)
@@ -37,7 +38,10 @@ class _Watched:
 
 @contextmanager
 def watching_functions(run: Run) -> Iterator[None]:
-    """`apply` is native code, and models keep references to it; `forward` is looked up on each call."""
+    """Inside, `run` is called in place of the `forward` of every custom autograd function.
+
+    Their `apply` can't be replaced: it is native code, and models keep references to it.
+    """
     watched: list[Any] = [
         _Watched(kind, run)
         for kind in subclasses(torch.autograd.Function)[1:]

@@ -20,6 +20,8 @@ class ModuleCall(NamedTuple):
 
 
 class TracedPath(NamedTuple):
+    """A path, with the graph's nodes for its inputs and outputs."""
+
     path: Path
     inputs: list[fx.Node]
     outputs: list[fx.Node]
@@ -48,6 +50,8 @@ class Unreached(NamedTuple):
 
 @dataclass
 class Trace:
+    """The graph of all traced paths through a model, and what else tracing learned of it."""
+
     modules: list[tuple[str, nn.Module]]
     parameters: list[str]
     graph: fx.Graph = field(default_factory=fx.Graph)

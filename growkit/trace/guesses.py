@@ -67,7 +67,7 @@ def _distinct(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 def guessed_calls(
     trace: Trace, method: str, function: Callable[..., Any], used: Sequence[nn.Module]
 ) -> Iterator[Example]:
-    """Calls of `function`, which uses these modules, the likeliest first."""
+    """Yield guesses at a call of `function`, which uses these modules, the likeliest first."""
     main = trace.paths[0].path.example
     parameters = inspect.signature(function).parameters.values()
     needed = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]

@@ -27,7 +27,7 @@ _DESCRIBING = frozenset(
 
 
 class LazyTensor(torch.Tensor):
-    """It has a shape, dtype and device, and calls `make` for its values, which may be of another dtype."""
+    """A tensor with a shape, dtype and device, whose values `make` produces at each use, in any dtype."""
 
     make: Callable[[], torch.Tensor]
 
@@ -90,14 +90,14 @@ class LazyTensor(torch.Tensor):
 
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor:
-    """For use in a `make`, which runs where a lazy tensor no longer loads by itself."""
+    """Return a tensor's values. Inside a `make`, a lazy tensor does not load by itself."""
     return tensor.load() if isinstance(tensor, LazyTensor) else tensor.detach()
 
 
 def mapped(
     tensor: torch.Tensor, shape: Sequence[int], change: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
-    """`change(tensor)`, which has the given shape. Of a lazy tensor it is lazy too."""
+    """Return `change(tensor)`, which has the given shape. Of a lazy tensor it is lazy too."""
     if not isinstance(tensor, LazyTensor):
         return change(tensor)
     return LazyTensor.of(shape, tensor.dtype, tensor.device, lambda: change(tensor.load()))
@@ -117,6 +117,7 @@ def _cast(tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
 
 
 def narrowest(tensor: LazyTensor) -> torch.Tensor:
+    """Make a lazy tensor's values in the smallest dtype that loses nothing of them."""
     values = tensor.make()
     return (
         values if torch.promote_types(values.dtype, tensor.dtype) == tensor.dtype else values.to(tensor.dtype)
@@ -136,6 +137,6 @@ def _linear(x: torch.Tensor, weight: LazyTensor, bias: torch.Tensor | None = Non
 
 
 def short_lived(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Fresh memory takes longer to get from the system than to fill, unless in huge pages, as numpy's is."""
+    """Allocate an empty tensor through numpy, whose huge pages the system hands out faster."""
     memory = numpy.empty(math.prod(shape) * dtype.itemsize, numpy.uint8)
     return torch.from_numpy(memory).view(dtype).view(*shape)

@@ -24,6 +24,7 @@ _REORDERED = frozenset({"batch_norm", "instance_norm", "embedding"})
 
 @lru_cache(maxsize=4096)
 def operation_name(function: Any) -> str:
+    """Return the name under which the rules know a torch function, such as "add" for `__iadd__`."""
     name: str = getattr(function, "__name__", type(function).__name__)
     if name == "__get__":
         return getattr(function.__self__, "__name__", "property")

@@ -59,6 +59,8 @@ def training_modules(modules: list[tuple[str, nn.Module]]) -> tuple[str, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Path:
+    """One way through a model: an example, a mode, and any attribute, argument or branch that is forced."""
+
     example: Example
     kind: PathKind = PathKind.GIVEN
     # For messages: "decode()", or "forward with task=1".

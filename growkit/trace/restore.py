@@ -32,7 +32,7 @@ def _caches_of(kind: Any) -> tuple[list[str], list[Any]]:
 
 
 def drop_caches(found: list[Owner]) -> None:
-    """Some models keep what they derive from their weights or sizes, which growth would outdate."""
+    """Forget the cached properties, methods and tensors of these owners, which growth would outdate."""
     for _, owner, items in found:
         properties, methods = _caches_of(type(owner))
         for name in properties:
@@ -63,7 +63,7 @@ def _snapshot(value: Any, saved: dict[int, tuple[Any, list[Any]]], depth: int = 
 
 
 def _is_state(record: Any) -> bool:
-    """Loggers, trainers, queues and the like are shared with other threads, which may be changing them."""
+    """Whether an object is the model's to restore. Loggers and queues are shared with other threads."""
     return type(record).__module__.partition(".")[0] not in (
         "logging",
         "threading",
@@ -74,7 +74,7 @@ def _is_state(record: Any) -> bool:
 
 
 def _refill(container: Any, items: list[Any]) -> None:
-    """In place, since a hook may share the container with its module."""
+    """Put a container's items back, in place, since a hook may share the container with its module."""
     if len(now := _items(container)) == len(items) and all(map(is_, now, items)):
         return
     container.clear()

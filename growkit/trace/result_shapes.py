@@ -8,7 +8,7 @@ from growkit.trace.sizes import plain
 
 
 def result_shape(name: str, args: Any, kwargs: Any) -> tuple[int, ...] | None:
-    """None unless the call is the plain, valid one that torch's own layer makes."""
+    """Compute the shape of a call's result. None unless it is a plain call, as torch's own layers make."""
     x = args[0]
     tensors = [item for item in (*args, *kwargs.values()) if isinstance(item, torch.Tensor)]
     if (

@@ -35,6 +35,8 @@ class NeedsValues(BaseException):
 
 
 class Shortcut:
+    """Runs operations for a trace, with zeros of the right shape for the results of the costly ones."""
+
     def __init__(self) -> None:
         self.has_skipped = False
         # Repeated blocks make the same calls. None stands for a result that is the first argument.
@@ -70,7 +72,7 @@ class Shortcut:
 
 
 def _is_activation(args: Any, kwargs: Any) -> bool:
-    """Sizes and indices are worked out in smaller tensors, or in integers."""
+    """Whether a call works on a batch of activations, and not on sizes or indices."""
     is_tensor = bool(args) and type(args[0]) is torch.Tensor and "out" not in kwargs
     return is_tensor and args[0].ndim > 2 and args[0].is_floating_point() and not args[0].is_nested
 

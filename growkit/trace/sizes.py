@@ -24,11 +24,15 @@ class Attribute(NamedTuple):
 
 
 class AxisOf(NamedTuple):
+    """The size of one axis of a tensor in the graph."""
+
     node: fx.Node
     axis: int
 
 
 class Arithmetic(NamedTuple):
+    """A size that was computed from two others."""
+
     apply: Callable[[Any, Any], Any]
     left: Origin
     right: Origin
@@ -48,6 +52,8 @@ class Guard(NamedTuple):
 
 @dataclass(eq=False)
 class GuardLog:
+    """Collects the comparisons of traced numbers during one run, with the modules that are running."""
+
     guards: list[Guard] = field(default_factory=list)
     modules: list[str] = field(default_factory=lambda: [""])
     paused: bool = False
@@ -85,7 +91,7 @@ def _guard(compare: Callable[[Any, Any], bool], left: Origin, right: Origin) -> 
 
 
 class Traced:
-    """Mixin of TracedInt and TracedFloat."""
+    """A number that knows its `origin`. Arithmetic on it gives another, and comparisons are logged."""
 
     origin: Origin
     # That of the run which made it. One that an earlier run left somewhere is a mere number.
@@ -131,16 +137,19 @@ _TRACED = (TracedInt, TracedFloat)
 
 
 def traced(number: int | float, origin: Origin) -> Any:
+    """Return the number as one that knows its origin."""
     result = TracedInt(number) if isinstance(number, int) else TracedFloat(number)
     result.origin, result.log = origin, _log.get()
     return result
 
 
 def plain(number: Any) -> Any:
+    """Return a traced number as an ordinary one, and anything else as it is."""
     return number.real if isinstance(number, _TRACED) else number
 
 
 def origin_of(number: Any) -> Origin:
+    """Return the expression that made a number, or the number itself if it is not traced."""
     if not isinstance(number, Traced):
         return number
     is_stale = number.log is not None and (log := _log.get()) is not None and log is not number.log
@@ -148,7 +157,7 @@ def origin_of(number: Any) -> Origin:
 
 
 def traced_numbers(value: Any) -> Iterator[Traced]:
-    """The traced numbers anywhere in a call's arguments."""
+    """Yield the traced numbers anywhere in a call's arguments."""
     if isinstance(value, Traced):
         yield value
     elif isinstance(value, slice):

@@ -19,7 +19,7 @@ from growkit.trace.lazy import LazyTensor
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and buffers; a shared tensor stands once, under its first name."""
+    """Return the parameters and buffers by name. A shared tensor stands once, under its first name."""
     modules = walk(model)
     return tensors_in(modules, parameters_of) | tensors_in(modules, buffers_of)
 
@@ -35,7 +35,7 @@ def tensors_in(modules: list[tuple[str, Any]], registry: Registry) -> dict[str, 
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
-    """Every name of every tensor, mapped to the name it has in `named_tensors`."""
+    """Map every name of every tensor to the name that it has in `named_tensors`."""
     first = {id(tensor): name for name, tensor in named_tensors(model).items()}
     return {
         join(path, name): first[id(tensor)]
@@ -46,7 +46,7 @@ def first_names(model: nn.Module) -> dict[str, str]:
 
 
 def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """`data` as the same kind of thing as `old`: a parameter, frozen or not, or a buffer."""
+    """Return `data` as the same kind of thing as `old`: a parameter, frozen or not, or a buffer."""
     if not isinstance(old, nn.Parameter | LazyTensor) or isinstance(data, nn.Parameter | LazyTensor):
         return data
     if isinstance(old, LazyTensor):
@@ -71,7 +71,7 @@ def swap_tensors(model: nn.Module, replacements: Mapping[str, torch.Tensor]) -> 
 
 
 def make_lazy(model: nn.Module) -> None:
-    """From here on, whatever is derived from the model's large weights is made when it is used."""
+    """Make the large weights lazy, so that whatever is derived from them exists only while it is used."""
     # These keep references of their own to their weights.
     bound = (nn.RNNBase, torch.jit.ScriptModule)
     kept = {id(p) for module in model.modules() if isinstance(module, bound) for p in module.parameters()}

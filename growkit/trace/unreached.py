@@ -14,6 +14,7 @@ from growkit.trace.tensors import named_tensors
 
 
 def unreached_layers(trace: Trace) -> Iterator[Unreached]:
+    """Yield the layers that no path ran, or only a guessed call, with the widths that they may touch."""
     modules = dict(trace.modules)
     for traced in trace.paths:
         if traced.reached and traced.path.kind in (PathKind.METHOD, PathKind.INNER, PathKind.LAYER):
@@ -29,7 +30,7 @@ def unreached_layers(trace: Trace) -> Iterator[Unreached]:
 
 
 def _reached_by_a_guess(trace: Trace, traced: TracedPath, modules: dict[str, nn.Module]) -> Unreached:
-    """A guessed input says what a layer takes, and not where that comes from or where its result goes."""
+    """Describe a layer that ran on a guessed input, whose real source and destination are unknown."""
     path, inputs, outputs, reached = traced
     sizes = {size for name in reached for size in trace.state_nodes[name].meta["shape"][:2]}
 
@@ -64,7 +65,7 @@ def _is_read_first_by(node: fx.Node, reached: list[str]) -> bool:
 
 
 def _is_weight(module: nn.Module, key: str, tensor: torch.Tensor) -> bool:
-    """Buffers such as queues count, but not counters or the tables that libraries keep in reserve."""
+    """Whether a tensor is a parameter, or a stored buffer of the user's own, such as a queue."""
     is_stored = tensor.is_floating_point() and is_users(type(module)) and is_persistent(module, key)
     return key in parameters_of(module) or is_stored
 

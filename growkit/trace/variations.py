@@ -28,6 +28,7 @@ Branches = list[tuple[Branch, str]]
 
 
 def in_training(path: Path) -> Path:
+    """Return the same path in train mode."""
     kind = PathKind.TRAINING if path.kind is PathKind.GIVEN else path.kind
     return replace(path, kind=kind, label=f"{path.label} in train mode", training=True)
 
@@ -74,7 +75,7 @@ def _alternatives(module: nn.Module, value: Any, is_searching: bool) -> list[Any
 
 
 def _arguments(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str | int, Any]:
-    """What a call passes, by position or keyword, and the defaults of what it leaves out."""
+    """Return what a call passes, by position or keyword, and the defaults of what it leaves out."""
     parameters = list(inspect.signature(module.forward).parameters.values())
     left_out = [p for i, p in enumerate(parameters) if i >= len(args) or p.kind is p.KEYWORD_ONLY]
     defaults: dict[str | int, Any] = {p.name: p.default for p in left_out if p.default is not p.empty}
@@ -128,7 +129,7 @@ def other_branches(trace: Trace, path: Path, branches: Branches) -> Iterator[lis
 
 
 def optional_arguments(trace: Trace, path: Path) -> Iterator[Iterator[Path]]:
-    """For each argument of the user's forward pass that is None, calls that pass a tensor for it."""
+    """For each argument of the user's forward pass that is None, yield calls that pass a tensor."""
     model = trace.modules[0][1]
     if has_users_code(model) and path.example.method == "forward":
         for name, value in _arguments(model, path.example.args, path.example.kwargs).items():

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def find_faults(candidates: Sequence[Any], passes: Callable[[list[Any]], bool]) -> list[Any]:
-    """The candidates that can't join the others, by bisection. All of them together are known to fail."""
+    """Find, by bisection, the candidates that can't join the others. All together are known to fail."""
     good: list[Any] = []
     faults: list[Any] = []
 

@@ -29,7 +29,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _scales(magnitudes: torch.Tensor) -> torch.Tensor | float:
-    """Masked entries, such as logits of -1e9, say nothing of the scale of the others."""
+    """Return the scale by which each entry is judged. Masked ones, such as logits of -1e9, have their own."""
     if (largest := magnitudes.max().item()) < 2 ** (_LEAST_MASK - 1):
         return largest or 1.0
     scales = torch.full_like(magnitudes, largest)

@@ -10,7 +10,7 @@ from growkit.trace.variations import resized
 
 
 def refreshed(path: Path) -> Path:
-    """With noise for numbers, and any tokens for ids. The last token stays, which some models look for."""
+    """Return the path with new noise and token ids. The last token stays, which some models look for."""
     places, generator = iter(range(len(path.tensors()))), torch.Generator().manual_seed(0)
 
     def with_other_ids(ids: torch.Tensor) -> torch.Tensor:
@@ -25,7 +25,7 @@ def refreshed(path: Path) -> Path:
 
 
 def _lengths(first: torch.Tensor) -> Iterator[tuple[dict[int, int], list[int]]]:
-    """Other sizes for the axes that are usually positions, with those axes."""
+    """Yield other sizes for the axes that are usually positions, with those axes."""
     if not first.is_floating_point() or first.ndim == 3:
         for axis in [1, 2][: first.ndim - 1]:
             old = first.shape[axis]
@@ -37,7 +37,7 @@ def _lengths(first: torch.Tensor) -> Iterator[tuple[dict[int, int], list[int]]]:
 
 
 def fresh_paths(path: Path) -> Iterator[Path]:
-    """From the most unlike the example to the least. The first that the original model takes is used."""
+    """Yield the path on other inputs, from the most unlike the example to the least."""
     first = next((tensor for tensor in path.tensors() if tensor.ndim), None)
     if first is not None:
         batch = {len(first): 3 if len(first) == 2 else 2}

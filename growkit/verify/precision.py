@@ -19,7 +19,7 @@ Inputs = TypeVar("Inputs", Example, Examples)
 
 
 def tolerance(trace: Trace) -> float:
-    """That of the lowest precision in which the model computes anything from its inputs."""
+    """Return the tolerance of the lowest precision in which the model computes from its inputs."""
     varying, found = set(), [TOLERANCES[torch.float64]]
     for node in trace.graph.nodes:
         if node.op == "placeholder" or any(source in varying for source in node.all_input_nodes):
@@ -30,6 +30,7 @@ def tolerance(trace: Trace) -> float:
 
 
 def raised(tensor: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Return a floating-point tensor in at least this precision, and any other as it is."""
     is_lower = tensor.is_floating_point() and tensor.itemsize < dtype.itemsize
     return tensor.detach().to(dtype) if is_lower else tensor
 

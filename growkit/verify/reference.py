@@ -29,6 +29,7 @@ _NO_FRESH_INPUTS_FROM = 10**9
 
 
 def run(model: nn.Module, path: Path | Example, mode: Any = None) -> list[torch.Tensor]:
+    """Return the model's outputs on a path, at full precision. The model is left as it was."""
     own = (path if isinstance(path, Path) else Path(path)).cloned()
     with restoring(model), full_precision():
         return list(output_tensors(own.call(model, mode)))
@@ -49,7 +50,7 @@ def widen_example(example: Example, step: Resizing) -> Example:
 
 
 def _old_part(tensor: torch.Tensor, old: torch.Tensor, step: Resizing) -> torch.Tensor:
-    """An output without the classes that the step added."""
+    """Return an output without the classes that the step added."""
     for growth in step.outputs.values() if tensor.shape != old.shape else ():
         if all(tensor.shape[axis.axis :][:1] == (axis.new_size,) for axis in growth.axes):
             return old_part(tensor, growth)
@@ -105,7 +106,7 @@ class Reference:
         return False
 
     def in_float64(self, model: nn.Module) -> "Reference":
-        """The same cases, for a model that has been raised to float64."""
+        """Return the same cases for a model that has been raised to float64."""
         precise = object.__new__(Reference)
         paths = [case.path.map(lambda tensor: raised(tensor, torch.float64)) for case in self.cases]
         vars(precise).update(vars(self), cases=[Case(path, run(model, path)) for path in paths])
