@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from growkit.integrations.transformers import cache_shortage
+from growkit.integrations import diffusers
+from growkit.integrations.transformers import cache_shortage, has_config
 from growkit.limits import check_memory
 from growkit.plan.block_lists import CONTAINERS, BlockList, block_lists
 from growkit.plan.blocks import Block, usual_blocks
@@ -265,15 +266,17 @@ class PlaceSearch:
         yield from ({}, *counts.values())
 
     def _is_chainable(self, block: Block) -> bool:
-        """Chains are for the user's own code. Blocks with an index would share one place in a cache."""
-        owners = (self.modules[path] for path in reversed(ancestors(block.path)))
-        caller = next((module for module in owners if type(module) not in CONTAINERS), None)
-        has_index = any(
-            BLOCK_INDEX.fullmatch(key) for module in block.module.modules() for key in vars(module)
-        )
-        return (
-            caller is not None and has_users_code(caller) and block.parts == (block.path,) and not has_index
-        )
+        """Whether a chain may stand in for a block.
+
+        A config that has to state the depth can't state a chain, and blocks with an index would share one
+        place in a cache.
+        """
+        owners = [self.modules[path] for path in ancestors(block.path)]
+        is_stated = any(has_config(owner) or diffusers.is_model(owner) for owner in owners)
+        callers = [owner for owner in owners if type(owner) not in CONTAINERS]
+        if not callers or (is_stated and not has_users_code(callers[-1])) or block.parts != (block.path,):
+            return False
+        return not any(BLOCK_INDEX.fullmatch(key) for part in block.module.modules() for key in vars(part))
 
     def _chains(self, sources: Sources) -> DeepenPlan:
         chains = [

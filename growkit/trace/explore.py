@@ -1,6 +1,7 @@
 """Trace the given paths through a model, and search for the others."""
 
 import operator
+import warnings
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext, suppress
@@ -165,7 +166,8 @@ class _Explorer:
 
     def offer(self, path: Path, *, needs_layers: bool = False) -> bool | None:
         """Trace the path if it is new, and say whether it was; None if the model fails on it."""
-        with Attempt(path.label):
+        # What a model warns of on a made-up call is not the user's concern.
+        with Attempt(path.label), warnings.catch_warnings(action="ignore"):
             dry_run, signature = self._run(path, record=False)
             has_outputs = not isinstance(signature[-1], str)
             is_new = has_outputs and signature not in self.seen

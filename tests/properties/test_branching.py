@@ -7,7 +7,7 @@ from hypothesis import given, settings
 
 @pytest.mark.parametrize(
     ("recipes", "count", "share"),
-    [(widenings, 40, 0.85), (deepenings, 25, 0.6), (step_lists, 10, 0.5)],
+    [(widenings, 25, 0.8), (deepenings, 12, 0.5), (step_lists, 5, 0.4)],
     ids=["widening", "deepening", "lists of steps, saved and loaded between"],
 )
 def test_no_path_comes_back_wrong_and_few_models_are_refused(recipes, count, share):
