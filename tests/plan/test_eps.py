@@ -94,8 +94,9 @@ def test_a_literal_eps_that_holds_a_stream_is_named():
     assert "eps that is a literal" in held_groups(grown)["body.2"]
 
 
-def test_an_eps_that_has_to_change_is_named_and_saved(tmp_path):
+def test_an_eps_that_no_config_states_changes_only_on_request(tmp_path):
     model, x = beside_an_input(nn.RMSNorm(9, EPS)), torch.randn(4, 3)
-    growkit.save(grown := growkit.expand(model, x, channels=2), tmp_path / "m.safetensors")
+    assert growkit.expand(model, x, channels=2).norm.eps == EPS
+    growkit.save(grown := growkit.expand(model, x, channels=2, native=False), tmp_path / "m.safetensors")
     assert "norm.eps" in str(growkit.report(grown))
     assert output_difference(model, growkit.load(tmp_path / "m.safetensors", model), x) < 1e-5
