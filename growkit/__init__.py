@@ -8,7 +8,7 @@ from growkit.errors import GrowkitError
 if TYPE_CHECKING:
     from growkit.api.carry import carry
     from growkit.api.experts import admit_experts, balancing_loss
-    from growkit.api.freezing import freeze_old, new_entries
+    from growkit.api.freezing import freeze_old, new_entries, unfreeze
     from growkit.api.grow import deepen, expand, grow, report
     from growkit.api.schedule import GrowthSchedule
     from growkit.api.storage import load, save
@@ -49,6 +49,7 @@ __all__ = [
     "register_rule",
     "report",
     "save",
+    "unfreeze",
 ]
 
 # Imported on first use, so that `growkit --help` does not wait for torch.
@@ -70,6 +71,7 @@ _HOMES = {
     "deepen": "api.grow",
     "freeze_old": "api.freezing",
     "new_entries": "api.freezing",
+    "unfreeze": "api.freezing",
     "expand": "api.grow",
     "grow": "api.grow",
     "load": "api.storage",

@@ -48,6 +48,16 @@ def after_backward(callback: Callable[[], None]) -> None:
     queue(lambda: queue(callback))
 
 
+def remove_forward_hooks(module: nn.Module, functions: Sequence[Any]) -> bool:
+    """Remove these hooks, which have no handles in a copied module, and say if it had any."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
+    keys = [key for table in tables[:2] for key, hook in table.items() if any(hook is f for f in functions)]
+    for table in tables:
+        for key in keys:
+            table.pop(key, None)
+    return bool(keys)
+
+
 def copy_registries(module: nn.Module) -> None:
     state = vars(module)
     for name in ("_parameters", "_buffers", "_modules", "_forward_hooks", "_load_state_dict_pre_hooks"):

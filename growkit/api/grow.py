@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from growkit.api.freezing import freezing_of
 from growkit.errors import RequestError
 from growkit.integrations.wrappers import unwrap
 from growkit.pipeline.analysis import core_of
@@ -47,17 +48,17 @@ def grow(
     listed: list[Any] = list(steps) if isinstance(steps, list | tuple) else [steps]
     if not listed or not all(isinstance(step, Step) for step in listed):
         raise RequestError(f"steps must be a list such as [growkit.Widen(channels=8)]; got {steps!r:.60}")
-    examples = Examples.of(example_inputs)
+    examples, freeze_alike = Examples.of(example_inputs), freezing_of(model, optimizer)
     if not is_fully_sharded(model):
         growth = prepare(model, listed, examples, inplace=inplace, saves_memory=inplace)
         _warn_of_failures(growth.report)
-        return commit(model, growth, optimizer)
+        return freeze_alike(commit(model, growth, optimizer))
     if not inplace:
         raise RequestError(
             "a model that is sharded by FSDP can't be copied; pass inplace=True, on every rank"
         )
     _warn_of_failures(grow_sharded(model, listed, examples, optimizer).report)
-    return model
+    return freeze_alike(model)
 
 
 def _warn_of_failures(report: Report) -> None:

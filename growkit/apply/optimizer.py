@@ -311,6 +311,31 @@ def keep_only(given: Any, parameters: Parameters, trained: Parameters, model: nn
         table.write()
 
 
+def places_in(given: Any, parameters: Parameters) -> dict[str, tuple[int, ...]]:
+    """For each parameter, the numbers of its optimizer and its group, or nothing if it is in none."""
+    check_optimizer(given, parameters, Resizing())
+    groups = [((n, k), g) for n, each in enumerate(_listed(given)) for k, g in enumerate(each.param_groups)]
+    places = {parameter: place for place, group in groups for parameter in group["params"]}
+    return {name: places.get(parameter, ()) for name, parameter in parameters.items()}
+
+
+def return_to(given: Any, parameters: Parameters, places: Mapping[str, tuple[int, ...]]) -> None:
+    """Move parameters to the groups that `places_in` once found them in, if those are still there."""
+    groups = {(n, k): g for n, each in enumerate(_listed(given)) for k, g in enumerate(each.param_groups)}
+    now, tables = places_in(given, parameters), list(_tables(given))
+    moves = {name: groups[place] for name, place in places.items() if place in groups and place != now[name]}
+    for group in groups.values():
+        _drop(group, {parameters[name] for name in moves})
+    order = {parameter: number for number, parameter in enumerate(parameters.values())}
+    for name, group in moves.items():
+        # A state_dict goes by position, so it takes its place in the model's order.
+        later = (n for n, p in enumerate(group["params"]) if order.get(p, -1) > order[parameters[name]])
+        group["params"].insert(index := next(later, len(group["params"])), parameters[name])
+        group.get("param_names", []).insert(index, name)
+    for table in tables:
+        table.write()
+
+
 def admit(given: Any, sources: Mapping[nn.Parameter, nn.Parameter | None]) -> None:
     """For parameters that are about to get their first gradient, each with the one that it is a copy of."""
     for optimizer in () if given is None else _with_inner(given):

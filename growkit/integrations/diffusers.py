@@ -13,6 +13,8 @@ from growkit.errors import CheckpointError
 from growkit.integrations.libraries import is_from, optional
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
+# The key of growkit's note in a config. diffusers keeps one with an underscore, and doesn't warn of it.
+NOTE = "_growkit_new_entries"
 # A smaller image than the model's own has the same channels.
 _SIDE, _TOKENS = 16, 7
 
@@ -36,7 +38,9 @@ def check_not_pipeline(folder: Path) -> None:
 
 def public(settings: Any) -> dict[str, Any]:
     """A config as JSON, without what says where it came from."""
-    return json.loads(json.dumps({key: value for key, value in settings.items() if not key.startswith("_")}))
+    return json.loads(
+        json.dumps({key: value for key, value in settings.items() if not key.startswith("_") or key == NOTE})
+    )
 
 
 def build(name: str, options: dict[str, Any]) -> nn.Module:

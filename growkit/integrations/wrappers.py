@@ -26,6 +26,11 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
+def has_adapters(model: nn.Module) -> bool:
+    """Whether peft has adapted the model, or a part of it."""
+    return any(vars(module).get("peft_config") for module in model.modules())
+
+
 def copy_in(holder: Any, model: nn.Module, earlier_class: str = "") -> nn.Module:
     """The copy of the model that an average of its weights keeps. It may be of the class before a growth."""
     inner = (getattr(holder, name, None) for name in ("module", "ema", "ema_model"))

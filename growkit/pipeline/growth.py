@@ -261,6 +261,7 @@ def _with_growth(model: nn.Module, history: History, growth: Growth, new: Slabs)
     return replace(
         history,
         new=new,
+        shapes={},
         plans=(*history.plans, *(proof.plan for proof in growth.proofs)),
         last_count=len(growth.proofs),
         examples=describe_examples(examples, history.examples, model),

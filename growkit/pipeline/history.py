@@ -13,6 +13,7 @@ from torch import nn
 
 from growkit.pipeline.examples import describe_call, describe_tensor
 from growkit.pipeline.new_entries import Slabs, slabs_of
+from growkit.pipeline.record import Record, Shapes, shapes_of, write_record
 from growkit.steps import Plan, decode_plan
 
 _ATTRIBUTE = "_growkit_history"
@@ -54,6 +55,8 @@ class History:
     new: Slabs = field(default_factory=dict)
     # How many of the plans belong to the last growth.
     last_count: int = 1
+    # The shapes of all parameters after the last growth. `attach` fills them in.
+    shapes: Shapes = field(default_factory=dict)
 
     @property
     def last_growth(self) -> tuple[Plan, ...]:
@@ -70,6 +73,7 @@ class History:
             "examples": self.examples,
             "new": self.new,
             "last_count": self.last_count,
+            "shapes": self.shapes,
         }
 
     @staticmethod
@@ -84,11 +88,18 @@ class History:
             list(data.get("examples", ())),
             dict(data.get("new", ())),
             max(1, int(data.get("last_count", 1))),
+            {
+                str(name): [int(size) for size in shape]
+                for name, shape in dict(data.get("shapes", ())).items()
+            },
         )
 
     def attach(self, model: nn.Module) -> None:
+        shapes = self.shapes or (shapes_of(model) if self.new else {})
+        if self.new:
+            write_record(model, Record(self.new, shapes))
         vars(model)[_ATTRIBUTE] = json.dumps(
-            {**self.to_dict(), "confirmed": self.confirmed, "report": self.report}
+            {**self.to_dict(), "shapes": shapes, "confirmed": self.confirmed, "report": self.report}
         )
 
 

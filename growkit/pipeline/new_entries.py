@@ -1,4 +1,4 @@
-"""Which entries the last growth added, as JSON that outlives the steps: an ordinary model folder has none."""
+"""Which entries the last growth added, as slabs of each parameter."""
 
 import json
 from collections.abc import Mapping
@@ -93,12 +93,8 @@ def mask_of(name: str, parameter: torch.Tensor, slabs: Mapping[str, Any]) -> tor
     return mask
 
 
-def write_sidecar(folder: Path, slabs: Slabs) -> None:
-    if slabs:
-        (folder / SIDECAR).write_text(json.dumps({"version": _VERSION, "new": slabs}, separators=(",", ":")))
-
-
 def read_sidecar(folder: Path) -> Slabs:
+    """The new entries of a folder that release 0.2.0 wrote."""
     if not (file := folder / SIDECAR).is_file():
         return {}
     try:

@@ -15,7 +15,7 @@ from growkit.integrations.transformers import has_config, write_generation_confi
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.examples import describe_examples
 from growkit.pipeline.history import History, history_of
-from growkit.pipeline.new_entries import write_sidecar
+from growkit.pipeline.newness import record_of
 from growkit.pipeline.recognition import suggest_architecture
 from growkit.sources import layers, pretrained, rebuilding, stock
 from growkit.sources.differences import edits_to_grown_parts, same_weights
@@ -64,6 +64,8 @@ def write(
     parts: Any = getattr(type(model), "checkpoint_parts", lambda plain: (plain, {}, {}))
     network, extras, notes = parts(model)
     core = core_of(network)
+    # This moves the record of an older folder into the config.
+    record_of(core)
     is_plain, unused = not extras, {key: values_of(tensor) for key, tensor in (unused or {}).items()}
     extras = {**extras, **{PREFIX + key: tensor for key, tensor in unused.items()}}
     with atomic(path, overwrite=overwrite) as staged:
@@ -74,7 +76,6 @@ def write(
         staged.mkdir()
         is_native = has_config(core) and is_plain and pretrained.write_pretrained(core, staged, unused)
         if is_native:
-            write_sidecar(staged, (history_of(core) or History()).new)
             run_note.write_beside(core, staged)
         else:
             shutil.rmtree(staged)
@@ -116,6 +117,8 @@ def _write_file(
         if name not in state and buffer.is_floating_point() and buffer.dtype != torch.float32
     }
     history = history_of(model) or History(suggest_architecture(model))
+    if not history.new and (found := record_of(model)):
+        history = replace(history, new=found.below(found.path).new, shapes=found.below(found.path).shapes)
     # An older file's examples may have data in them.
     history = replace(history, examples=describe_examples([], history.examples, model))
     if has_config(model):

@@ -14,8 +14,8 @@ from growkit.integrations.transformers import fits_config, offline, quietly, wri
 from growkit.integrations.transformers_folders import ADAPTER_CONFIG, finish_config, folder_class, is_expected
 from growkit.integrations.transformers_layout import layout_like
 from growkit.limits import check_memory
-from growkit.pipeline.history import History, history_of
-from growkit.pipeline.new_entries import read_sidecar, write_sidecar
+from growkit.pipeline.history import History
+from growkit.pipeline.new_entries import read_sidecar
 from growkit.sources.architectures import within
 from growkit.sources.locating import files_of, locate, settings_beside
 from growkit.sources.pretrained import Pretrained, describe, main_dtype, read_generation_config
@@ -160,7 +160,6 @@ def write_lazily(
             model.config.save_pretrained(folder)
         finish_config(model, folder, main_dtype(model.parameters()))
         write_generation_config(model, folder)
-        write_sidecar(folder, (history_of(model) or History()).new)
         run_note.write_beside(model, folder)
         complete(folder)
         # Only code that the user has trusted is in the folder.

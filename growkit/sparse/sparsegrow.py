@@ -209,7 +209,7 @@ class SparseGrow:
     def export(self) -> nn.Module:
         """A plain copy of the model, which needs no growkit state and trains like any other."""
         plain = copy_with(self.core, {})
-        keep_statistics(plain, [])
+        keep_statistics(plain, False)
         plain.zero_grad()
         return plain
 
@@ -228,7 +228,7 @@ class SparseGrow:
         for hook in self._hooks:
             hook.remove()
         self._frozen.close()
-        keep_statistics(self.core, [])
+        keep_statistics(self.core, False)
 
     # What follows connects the parts; the variants override some of it.
 
@@ -245,8 +245,8 @@ class SparseGrow:
         self._frozen.close()
         self._frozen = FrozenEntries(self.core, masks, batched=True)
         norms = tracking_norms(self.core) if self.freezes_statistics and (self.tasks or masks) else []
-        keep_statistics(self.core, norms)
         self.has_frozen_statistics = bool(norms)
+        keep_statistics(self.core, self.has_frozen_statistics)
         self._batched: dict[str, int] = {}
         self._thresholds: list[Thresholds] = []
         # It gets a gradient if the penalty is part of the loss.

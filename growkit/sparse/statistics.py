@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from growkit.torch_private import foreach, pre_hooks_of
+from growkit.torch_private import foreach, remove_forward_hooks
 from growkit.trace.example import Example
 from growkit.trace.restore import restoring
 
@@ -22,19 +22,25 @@ def _use_running_statistics(module: nn.Module, args: Any) -> None:
     module.training = False
 
 
+def is_tracking_norm(module: nn.Module) -> bool:
+    return getattr(module, "track_running_stats", False) is True
+
+
 def tracking_norms(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if getattr(module, "track_running_stats", False) is True]
+    return list(filter(is_tracking_norm, model.modules()))
 
 
-def keep_statistics(model: nn.Module, norms: Iterable[nn.Module]) -> None:
-    """Make these norms, and no others of the model, train as they predict, whatever `model.train()` says."""
-    for module in tracking_norms(model):
-        hooks = pre_hooks_of(module)
-        for key in [key for key, hook in hooks.items() if hook is _use_running_statistics]:
-            del hooks[key]
-            module.training = model.training
-    for module in norms:
-        module.register_forward_pre_hook(_use_running_statistics)
+def use_running_statistics(norm: nn.Module, always: bool, training: bool = True) -> None:
+    """Make a norm train as it predicts, whatever `model.train()` says; or else return it to `training`."""
+    if remove_forward_hooks(norm, (_use_running_statistics,)):
+        norm.training = training
+    if always:
+        norm.register_forward_pre_hook(_use_running_statistics)
+
+
+def keep_statistics(model: nn.Module, always: bool) -> None:
+    for norm in tracking_norms(model):
+        use_running_statistics(norm, always, model.training)
 
 
 def inputs_of(batch: Any) -> Any:

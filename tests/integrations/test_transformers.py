@@ -163,7 +163,7 @@ def test_shards_are_widened_without_loading_the_model(name, dtype, tmp_path, mon
     run("expand", tmp_path / "old", "-n", "8", "-o", tmp_path / "new")
     old, new = (type(model).from_pretrained(tmp_path / folder) for folder in ("old", "new"))
     assert sorted(file.name for file in (tmp_path / "new").iterdir()) == sorted(
-        ["growkit.json", *(f.name for f in (tmp_path / "old").iterdir())]
+        file.name for file in (tmp_path / "old").iterdir()
     )
     assert (new.dtype, new.config.hidden_size > 64) == (dtype, True)
     assert output_difference(old.float(), new.float(), example) < (1e-5 if dtype == torch.float32 else 2e-2)

@@ -5,7 +5,6 @@ import copy
 import datetime
 import json
 import resource
-import shutil
 from pathlib import Path
 
 import lightning
@@ -458,7 +457,6 @@ def test_a_frozen_run_grows_again_and_resumes_frozen(options, tmp_path):
 
     growkit.save(growkit.deepen(llama(), IDS, where="model.layers.1"), tmp_path / "deep")
     fit_llama(frozen(tmp_path / "deep"), tmp_path, 1)
-    shutil.copy(tmp_path / "deep" / "growkit.json", tmp_path / "checkpoint-1")
     new = tmp_path / "new"
     assert "call freeze_old again" in expand(tmp_path / "checkpoint-1", *options, "-o", new)
     state = fit_llama(model := frozen(new), tmp_path, 2, resume_from_checkpoint=new)
