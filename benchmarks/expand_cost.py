@@ -76,7 +76,7 @@ def resnet(folder: Path) -> None:
 
 
 def write_llama(
-    folder: Path, layers: int = 28, width: int = 3072, inner: int = 8192, words: int = 32000
+    folder: Path, layers: int = 28, width: int = 3072, inner: int = 8192, words: int = 32000, shards: int = 10
 ) -> None:
     import transformers
 
@@ -96,7 +96,7 @@ def write_llama(
             (key, tensor.shape) for key, tensor in transformers.LlamaForCausalLM(config).state_dict().items()
         ]
     noise = (torch.randn(words * width + len(shapes)) * 0.02).bfloat16()
-    places, count = {}, 10
+    places, count = {}, shards
     for number in range(count):
         part = range(number * len(shapes) // count, (number + 1) * len(shapes) // count)
         tensors = {}

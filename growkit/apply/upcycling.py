@@ -31,7 +31,7 @@ class Upcycling(BaseModel, frozen=True):
     @model_validator(mode="after")
     def _check_counts(self) -> Self:
         if self.top_k > self.experts:
-            raise ValueError(f"top_k is {self.top_k}, and there are only {self.experts} experts")
+            raise ValueError(f"top_k must be at most experts, {self.experts}; got {self.top_k}")
         for name in ("experts", "top_k"):
             if (count := getattr(self, name)) % self.slices:
                 raise ValueError(f"{name} must be a multiple of slices, {self.slices}; got {count}")

@@ -103,12 +103,16 @@ def mixture_config(
         "router_aux_loss_coef": _BALANCE,
         "architectures": [name],
         "sliding_window": window,
+        # A scale goes into the embedding, and must stay out of the head.
+        "tie_word_embeddings": stated.get("tie_word_embeddings", False) and not embedding_scales(model),
     }
     # An entry that only one of the classes knows would be ignored by one and obeyed by the other.
     shared = {k: v for k, v in stated.items() if (k in own) == (k in known) or k == "head_dim"}
     settings = {k: v for k, v in inferred.items() if k in known} | shared
     settings |= {k: v for k, v in mixture.items() if k in known}
     del settings["model_type"]
+    if model.dtype == torch.float64:
+        settings["experts_implementation"] = "eager"  # The grouped kernel has no float64.
     with quietly():
         return kind(**settings, attn_implementation=dense._attn_implementation)  # noqa: SLF001
 
@@ -143,25 +147,21 @@ def attention_parts(name: str, shapes: dict[str, torch.Size]) -> list[str]:
     return parts if "qkv_proj" in name and all(part in shapes for part in parts) else []
 
 
-def folded_constants(model: Any) -> tuple[dict[str, float], dict[str, float]]:
-    """Find what the dense class adds to weights and multiplies them by, which no mixture class does.
-
-    These are a gain that is stored less one, and a scale on the embedding. A head that is tied to the scaled
-    embedding gets the inverse, through the norm before it.
-    """
-    offsets, factors = {}, {}
-    names = {module: path for path, module in model.named_modules()}
-    for norm in (module for module in names if type(module).__name__.endswith("RMSNorm")):
-        if (weight := parameters_of(norm).get("weight")) is not None:
+def gain_offsets(model: nn.Module) -> dict[str, float]:
+    """Find the norms that store their gain less one, which those of the mixture classes don't."""
+    offsets = {}
+    for path, norm in model.named_modules():
+        if type(norm).__name__.endswith("RMSNorm") and (weight := parameters_of(norm).get("weight")) is not None:
             zeros = torch.zeros(weight.shape, device=weight.device)
             if torch.func.functional_call(norm, {"weight": zeros}, torch.ones_like(zeros)).any():
-                offsets[f"{names[norm]}.weight"] = 1.0
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if scale := getattr(table, "scalar_embed_scale", None):
-        factors[f"{names[table]}.weight"] = float(scale)
-        if head is not None and head.weight is table.weight:
-            factors[f"{names[model.base_model.norm]}.weight"] = 1 / scale
-    return offsets, factors
+                offsets[f"{path}.weight"] = 1.0
+    return offsets
+
+
+def embedding_scales(model: nn.Module) -> dict[str, float]:
+    """Find the embeddings whose class scales them, which those of the mixture classes don't."""
+    tables = ((path, table) for path, table in model.named_modules() if isinstance(table, nn.Embedding))
+    return {f"{path}.weight": float(t.embed_scale) for path, t in tables if "embed_scale" in buffers_of(t)}
 
 
 def take_class(model: Any, mixture: Any, blocks: Collection[str]) -> None:

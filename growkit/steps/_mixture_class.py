@@ -22,7 +22,7 @@ from growkit.plan.mixtures import Mixture
 from growkit.steps._trial import Trial
 from growkit.steps._upcycling import UpcyclingPlan
 from growkit.trace.attributes import join
-from growkit.trace.tensors import named_tensors, swap_tensors
+from growkit.trace.tensors import first_names, named_tensors, swap_tensors
 from growkit.verify.stock_class import survives
 
 
@@ -34,7 +34,7 @@ class StockClassPlan(UpcyclingPlan):
     mixture_class: str
     # The shapes of the dense tensors that are named below.
     shapes: dict[str, tuple[Size, ...]] = Field(default_factory=dict)
-    # Those that are cut into several, with the rows of each.
+    # Those that are cut into several, or that a tied one gets a copy of, with the rows of each.
     splits: dict[str, dict[str, Size]] = Field(default_factory=dict)
     # Constants of the dense class's code, which go into its weights.
     offsets: dict[str, float] = Field(default_factory=dict)
@@ -55,7 +55,8 @@ class StockClassPlan(UpcyclingPlan):
         own = {key: parameter.shape for key, parameter in model.named_parameters()}
         wanted = {key: parameter.shape for key, parameter in plan._skeleton(model).named_parameters()}
         splits = {key: parts for key in own if (parts := stock.attention_parts(key, wanted))}
-        offsets, factors = stock.folded_constants(model)
+        splits |= {old: [key] for key, old in first_names(model).items() if key != old and key in wanted}
+        offsets, factors = stock.gain_offsets(model), stock.embedding_scales(model)
         blocks = tuple(f"{block}." for block in plan._blocks())
         plan = plan.replaced(
             shapes={key: own[key] for key in (*splits, *offsets, *factors)},
@@ -182,8 +183,8 @@ def _obstacle(trial: Trial, branches: Sequence[Branch], each: Upcycling) -> str 
     parents = [trial.model.get_submodule(branch.last.path.rpartition(".")[0]) for branch in branches]
     if each.top_k == 1:
         return "with top-1, a stock class's router would get no gradient"
-    if width * last.itemsize % 16:
-        return f"a stock class's kernel needs a multiple of {16 // last.itemsize} hidden units, not {width}"
+    if odd := [size for size in (width, branches[0].last.outputs) if size * last.itemsize % 16]:
+        return f"a stock class's kernel needs widths that are multiples of {16 // last.itemsize}, not {odd[0]}"
     if any(map(stock.has_hooks, parents)) or not stock.is_as_built(trial.model):
         return "the model has other layers or hooks than its config builds"
     return None

@@ -27,6 +27,7 @@ class UpcyclingPlan(Plan):
     def _summary(self) -> str:
         each = self.upcycling
         size = f"1/{each.slices} of it" if each.slices > 1 else "a copy of it"
+        size += ", partly redrawn" * each.is_redrawn
         return f"Gave {len(self.branches)} MLP(s) {each.experts} experts with top-{each.top_k}, each {size}"
 
 

@@ -140,7 +140,7 @@ def test_a_branch_that_fails_verification_stays_dense_unless_strict():
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"top_k": 9}, "only 8 experts"),
+        ({"top_k": 9}, "top_k must be at most experts"),
         ({"slices": 3}, "experts must be a multiple of slices"),
         ({"slices": 4, "top_k": 2}, "top_k must be a multiple of slices"),
         ({"init": "noise"}, "unknown init"),

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from expert_support import IDS, assert_learns, assert_same, output, tiny
+from expert_support import IDS, assert_learns, assert_same, output, tiny, train
 from support import same_state
 
 import growkit
@@ -56,6 +56,23 @@ def test_where_no_class_computes_the_same_the_layers_are_growkits(family, settin
     assert type(grown) is type(model) and "no stock mixture class" in str(growkit.report(grown))
     assert_same(grown, model)
     assert_learns(grown)
+
+
+def test_a_scaled_embedding_is_untied_so_that_hidden_states_and_averages_stay():
+    model = tiny("Gemma", head_dim=8).double()
+    optimizer = train(model, steps=1)
+    grown = growkit.grow(model, IDS, Experts(2), optimizer=optimizer)
+    assert type(grown).__name__ == "MixtralForCausalLM" and not grown.config.tie_word_embeddings
+    old, new = (each(IDS, output_hidden_states=True).hidden_states for each in (model, grown))
+    torch.testing.assert_close(new, old, atol=1e-5, rtol=1e-5)
+    assert same_state(growkit.carry(grown, model.state_dict(), "weights"), grown.state_dict())
+    assert optimizer.state[grown.lm_head.weight]["step"] == 1
+
+
+def test_widths_that_the_stock_kernel_does_not_take_get_growkits_layers():
+    grown = growkit.grow(tiny("Llama").bfloat16(), IDS, Experts(8, slices=8))
+    assert "multiples of 8, not 4" in " ".join(growkit.report(grown).notes)
+    assert output(grown).isfinite().all()
 
 
 def test_top_1_gets_a_router_that_can_learn():
