@@ -41,7 +41,7 @@ Both pages are generated from `benchmarks/results/`:
 ```
 python benchmarks/sweep_torchvision.py; python benchmarks/sweep_timm.py
 python benchmarks/sweep_transformers.py; python benchmarks/sweep_multimodal.py
-python benchmarks/models_page.py
+python benchmarks/sweep_siblings.py; python benchmarks/models_page.py
 ```"""
 TABLES = """\
 # Every swept model
@@ -160,6 +160,36 @@ def totals() -> list[str]:
     return [table((*columns, "wrong or crash"), map(line, TITLES))]
 
 
+def siblings() -> list[str]:
+    rows = list(read("siblings").values())
+    rising = [row for row in rows if not row.get("falls")]
+    wrong = sum(row["status"] not in ("ok", "refused") for row in rows)
+
+    def result(row: Row) -> str:
+        why = row.get("why", "").removeprefix("the target can't be reached exactly: ")
+        why = re.sub(r'\. init="random".*', "", why)
+        faults, _, nearest = why.partition(". At fault: " if ". At fault: " in why else ". Nearest are ")
+        first = re.sub(r" in [\w.]+(?= reads| needs| regroups|,)", "", faults.partition(";")[0])
+        return REMARKS.get(row["status"], "") + first + (f". {nearest}" if "At fault" in why else "")
+
+    def pair(row: Row) -> str:
+        return re.sub(r" -> (\w+:)?", " → ", row["name"])
+
+    return [
+        "## Siblings",
+        f"[`--like`](like.md) on {len(rows)} pairs of published models: {wrong} are wrong, dead or crash. "
+        f"Of the {len(rising)} in which no size falls, {sum(row['status'] == 'ok' for row in rising)} are "
+        "reached. The result is loaded into the target's own class, and has to be exact there, with "
+        "gradient for its new weights. transformers models have an eighth of their widths and a quarter of "
+        "their blocks; the others have their real size.",
+        "Reached: " + "; ".join(pair(row) for row in rows if row["status"] == "ok") + ".",
+        table(
+            ("refused", "a size falls", "why"),
+            ((pair(r), "yes" * r.get("falls", 0), result(r)) for r in rows if r["status"] != "ok"),
+        ),
+    ]
+
+
 def exceptions() -> list[str]:
     found: dict[str, list[str]] = {}
     for row in (row for title in TITLES for row in read(title).values()):
@@ -175,7 +205,7 @@ def exceptions() -> list[str]:
 
 if __name__ == "__main__":
     pages = {
-        "models.md": [INTRODUCTION, *totals(), *exceptions(), METHOD],
+        "models.md": [INTRODUCTION, *totals(), *exceptions(), *siblings(), METHOD],
         "model-sweeps.md": [TABLES, *torchvision(), *timm(), *transformers(), *multimodal()],
     }
     for name, parts in pages.items():
