@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -25,11 +25,12 @@ from growkit.integrations.transformers import (
 from growkit.integrations.transformers_folders import keep_stated_dtype, runs_own_code
 from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.growth import Growth, commit, prepare
+from growkit.pipeline.growth import Growth, RoundingError, commit, prepare
 from growkit.progress import announce
 from growkit.reporting.report import Report
 from growkit.sources import distributed, naming, saving, sharded
 from growkit.sources.companions import copy_companions
+from growkit.sources.differences import are_built_alike
 from growkit.sources.locating import files_of, settings_beside
 from growkit.sources.opening import Source, open_source
 from growkit.sources.shapes import refuse_early
@@ -51,7 +52,16 @@ class Result(NamedTuple):
 
 
 @refusing_if_out_of_memory()
-def expand_source(
+def expand_source(name: str, steps: Sequence[Step], output: Path | None, **options: Any) -> Result:
+    """Open the model that `name` stands for, grow it, and write it to `output` or beside the source."""
+    try:
+        return _expand(name, steps, output, **options)
+    except RoundingError:
+        # Weights that stay on disk show their rounding only once they are written. That seldom fails.
+        return _expand(name, steps, output, checks_rounding=True, **options)
+
+
+def _expand(
     name: str,
     steps: Sequence[Step],
     output: Path | None,
@@ -63,8 +73,8 @@ def expand_source(
     dry_run: bool = False,
     trust_remote_code: bool | None = None,
     drop_unused: bool = False,
+    checks_rounding: bool = False,
 ) -> Result:
-    """Open the model that `name` stands for, grow it, and write it to `output` or beside the source."""
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
     if model is None:
@@ -96,7 +106,7 @@ def expand_source(
         width, count = output_width(core), class_count(core)
         if (parts := _folder_parts(source)) and is_safetensors(output):
             raise CheckpointError(f"one file has no room for {parts}; name a folder with -o")
-        growth = _grow(source, steps, training)
+        growth = _grow(source, steps, training, checks_rounding or not is_lazy(core))
         is_free = not any(getattr(step, "native", False) for step in steps)
         if parts and (runs_own_code(core) or not is_free) and not fits_config(core):
             raise CheckpointError(
@@ -186,9 +196,11 @@ def _files_beside(output: Path, growth: Growth) -> Iterator[None]:
         yield
 
 
-def _grow(source: Source, steps: Sequence[Step], training: TrainingState | None) -> Growth:
+def _grow(
+    source: Source, steps: Sequence[Step], training: TrainingState | None, checks_rounding: bool
+) -> Growth:
     model = core_of(source.model)
-    growth = prepare(model, steps, Examples.of(source.example), inplace=True)
+    growth = prepare(model, steps, Examples.of(source.example), inplace=True, checks_rounding=checks_rounding)
     if training:
         training.prepare(growth.changes)
     if source.unused:
@@ -207,9 +219,16 @@ def _write(
     source: Source, growth: Growth, output: Path, complete: Callable[[Path], None], force: bool
 ) -> bool:
     """Write the grown model, and say if its library loads the result."""
-    if is_lazy(model := core_of(source.model)):
+    model = core_of(source.model)
+
+    def confirm(rebuilt: nn.Module) -> None:
+        # Copies and constants are proved by their checksums. Computed values are made anew, and are run.
+        if any(c.tensors or c.derived for c in growth.changes) or not are_built_alike(model, rebuilt):
+            growth.confirm(rebuilt)
+
+    if is_lazy(model):
         try:
-            sharded.write_lazily(model, source.unused, source.path, output, growth.confirm, complete)
+            sharded.write_lazily(model, source.unused, source.path, output, confirm, complete)
             return True
         except sharded.NeedsMemory as reason:
             growth.report.notes.append(f"the weights were read into memory, since {reason}")

@@ -38,6 +38,10 @@ Model = TypeVar("Model", bound=nn.Module)
 _LAZY_BYTES = 2**28
 
 
+class RoundingError(VerificationError):
+    """A growth fails once its weights are rounded to 16 bits."""
+
+
 @dataclass(frozen=True)
 class Growth:
     """Steps that have been proved one after another, and have not yet changed anything."""
@@ -73,9 +77,11 @@ class Growth:
             # One case for each path: the latest, which has fresh inputs where any ran.
             cases = list({case.path.label: case for case in reference.cases}.values())
             found = reference.difference(grown, self.changes, lambda _: guard, cases)
-        is_rounded = any(proof.is_rounded for proof in self.proofs)
+            if (is_rounded := any(p.is_rounded for p in self.proofs)) and found > HALF_TOLERANCE / 2:
+                found = reference.difference(grown, self.changes)
         if not found <= sum(proof.tolerance for proof in self.proofs) + HALF_TOLERANCE * is_rounded:
-            raise VerificationError(f"the grown model's output changes by {found:.1e} of its scale")
+            error = RoundingError if is_rounded else VerificationError
+            raise error(f"the grown model's output changes by {found:.1e} of its scale")
         if is_rounded:
             self.report.stored_difference = max(found, self.report.stored_difference or 0)
         elif len(self.proofs) > 1:
@@ -111,14 +117,16 @@ def prepare(
     inplace: bool = False,
     protect: Sequence[str] = (),
     saves_memory: bool = False,
+    checks_rounding: bool = True,
 ) -> Growth:
     """Trace, plan and verify each step on the result of those before it. The model is left as it was.
 
     `protect` names tensors whose old values may not be rewritten. `saves_memory` makes a large model lazy.
+    Without `checks_rounding`, which takes a pass over the weights, `confirm` may raise a `RoundingError`.
     """
     core = core_of(model)
     growth = _proved(core, steps, examples, inplace, protect, saves_memory)
-    if (found := _rounding(core, growth, saves_memory)) <= HALF_TOLERANCE:
+    if not checks_rounding or (found := _rounding(core, growth, saves_memory)) <= HALF_TOLERANCE:
         return growth
     text = f"rounding to 16 bits would change the output by {found:.1e} of its scale"
     advice = "convert the model first, with --dtype float32 or model.float()"

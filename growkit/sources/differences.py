@@ -214,6 +214,13 @@ def edits_to_grown_parts(model: nn.Module, changes: Sequence[Change]) -> Edits:
     return edits
 
 
+def are_built_alike(model: nn.Module, rebuilt: nn.Module) -> bool:
+    """Whether two models are known to compute the same if they have the same weights."""
+    return type(model) is type(rebuilt) and not (
+        any(other_layers(model, rebuilt)) or other_settings(model, rebuilt) or any(doubts(model, rebuilt))
+    )
+
+
 def has_code(model: nn.Module, doubts: list[str]) -> bool:
     places = (doubt.rpartition(".") for doubt in doubts)
     return any(

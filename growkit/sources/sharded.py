@@ -1,7 +1,6 @@
 """transformers folders, read and written tensor by tensor."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,8 @@ from growkit.sources.weights import check_growable
 from growkit.store import run_note
 from growkit.store.files import atomic, check_room, find, is_safetensors
 from growkit.store.metadata import Tensors
-from growkit.store.writing import SINGLE_FILE, write_shards
+from growkit.store.stored_tensors import StoredTensor, tensors_in
+from growkit.store.writing import SINGLE_FILE, check_shards, write_shards
 from growkit.trace.lazy import LazyTensor, values_of
 from growkit.trace.lazy_stack import cut, joined
 from growkit.trace.tensors import first_names, named_tensors, swap_tensors
@@ -45,21 +45,15 @@ def is_worth_streaming(weights: Path) -> bool:
     return ".safetensors.index." in weights.name
 
 
-def _read(shard: Path, key: str) -> torch.Tensor:
-    """A view of the file, whose pages leave memory with it."""
-    with safe_open(shard, "pt") as file:
-        return file.get_tensor(key)
-
-
-def _places(weights: Path) -> dict[str, Path]:
-    """Map each key to its file. `weights` is an index of shards, or the only file."""
-    places: dict[str, Path] = {}
+def _places(weights: Path) -> dict[str, StoredTensor]:
+    """Find each key's tensor. `weights` is an index of shards, or the only file."""
+    places: dict[str, StoredTensor] = {}
     for shard in files_of(weights):
         try:
             with safe_open(shard, "pt") as file:
-                places |= dict.fromkeys(file.keys(), shard)
                 if "growkit" in (file.metadata() or {}):
                     raise NeedsMemory("they are in growkit's format")
+            places |= tensors_in(shard)
         except (OSError, SafetensorError) as error:
             raise NeedsMemory(f"{shard.name} can't be opened") from error
     return places
@@ -75,7 +69,7 @@ def open_lazily(weights: Path, trust_remote_code: bool | None = None) -> Pretrai
     if find(folder, ADAPTER_CONFIG):
         raise NeedsMemory("an adapter has to be merged into them")
     hook = nn.modules.module.register_module_parameter_registration_hook
-    on_disk = {key: _read(shard, key).to("meta") for key, shard in places.items()}
+    on_disk = {key: stored().to("meta") for key, stored in places.items()}
     check_growable(on_disk, weights)
     with quietly(), refusing(CheckpointError, f"transformers can't load {folder}"), torch.random.fork_rng([]):
         kind, config = folder_class(settings, folder, places.keys(), trust_remote_code)
@@ -97,7 +91,7 @@ def open_lazily(weights: Path, trust_remote_code: bool | None = None) -> Pretrai
         floats = stored.is_floating_point()
         if key in needed and (stored.shape != needed[key] or floats != owners[key].is_floating_point()):
             raise NeedsMemory(f"{key} does not fit the config")
-        make = partial(_read, places[key], key)
+        make = places[key]
         is_large = stored.ndim > 1 and (key not in needed or owners[key].is_meta)
         tensors[key] = LazyTensor.of(stored.shape, stored.dtype, _CPU, make) if is_large else make().clone()
     others = [key for key in places if key not in needed and not is_expected(model, key)]
@@ -131,6 +125,13 @@ def _shards_like(old: dict[str, Path], tensors: dict[str, torch.Tensor]) -> dict
     }
 
 
+def _source_of(tensor: torch.Tensor) -> torch.Tensor | StoredTensor:
+    """Return where an unchanged tensor is stored, or else its values."""
+    make = tensor.make if isinstance(tensor, LazyTensor) else None
+    is_unchanged = isinstance(make, StoredTensor) and make.size == tensor.numel() * tensor.itemsize
+    return make if isinstance(make, StoredTensor) and is_unchanged else values_of(tensor)
+
+
 def write_lazily(
     model: Any,
     unused: Tensors,
@@ -149,18 +150,19 @@ def write_lazily(
         for key, shapes in layout_like(model, state, old.keys()).items()
         for name, part in zip(shapes, cut(state[key], list(shapes.values())), strict=True)
     } | unused
-    places = _shards_like(old, stored)
+    places = _shards_like({key: place.file for key, place in old.items()}, stored)
     sizes = [tensor.numel() * tensor.itemsize for tensor in stored.values()]
     check_memory(3 * max(sizes))
     with atomic(target) as folder:
         folder.mkdir()
         check_room(folder, sum(sizes), target)
-        write_shards(folder, places, stored, lambda key: values_of(stored[key]))
+        sums = write_shards(folder, places, stored, lambda key: _source_of(stored[key]))
         with quietly():
             model.config.save_pretrained(folder)
         finish_config(model, folder, main_dtype(model.parameters()))
         write_generation_config(model, folder)
         run_note.write_beside(model, folder)
         complete(folder)
+        check_shards(folder, places, sums)
         # Only code that the user has trusted is in the folder.
         confirm(open_lazily(locate(folder), trust_remote_code=True).model)

@@ -14,6 +14,7 @@ import growkit
 from growkit import Deepen, Widen
 from growkit.api.checkpoint import expand_source
 from growkit.api.compare import compare_sources
+from growkit.progress import listening
 
 IDS = torch.arange(3, 15).view(2, 6)
 SIZES = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
@@ -206,3 +207,37 @@ def test_outputs_of_a_language_model_that_have_no_tokens_are_named(tmp_path):
     assert "the new outputs have no tokens" in " ".join(
         grown(tmp_path / "old", Widen(outputs=2)).report.notes
     )
+
+
+def test_streamed_blocks_are_proved_without_running_what_was_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("growkit.sources.sharded.STREAMED_BYTES", 0)
+    (model := qwen().bfloat16()).save_pretrained(tmp_path / "old")
+    stages = []
+    with listening(lambda doing, *_: stages.append(doing)):
+        path = grown(tmp_path / "old", Deepen(blocks=1)).path
+    assert "Reading back" in stages and "Verifying the result" not in stages
+    assert torch.equal(type(model).from_pretrained(path)(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("fault", ["config", "bytes"])
+def test_a_fault_in_a_streamed_folder_is_caught(fault, tmp_path, monkeypatch):
+    def spoiled(model, folder):
+        if fault == "config":
+            edit(folder, rms_norm_eps=0.1)
+        else:
+            add_weights(folder, {"model.norm.weight": torch.full((16,), 2.0)})
+
+    monkeypatch.setattr("growkit.sources.sharded.STREAMED_BYTES", 0)
+    monkeypatch.setattr("growkit.sources.sharded.write_generation_config", spoiled)
+    qwen().save_pretrained(tmp_path / "old")
+    with pytest.raises(growkit.GrowkitError, match=r"output changes|read back"):
+        grown(tmp_path / "old", Deepen(blocks=1))
+    assert [path.name for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_streamed_growth_that_rounds_too_much_is_made_again_without(tmp_path, monkeypatch):
+    monkeypatch.setattr("growkit.sources.sharded.STREAMED_BYTES", 0)
+    monkeypatch.setattr("growkit.pipeline.growth.HALF_TOLERANCE", 1e-5)
+    qwen().bfloat16().save_pretrained(tmp_path / "old")
+    config = transformers.AutoConfig.from_pretrained(grown(tmp_path / "old", Widen(channels=8)).path)
+    assert (config.hidden_size, config.intermediate_size) == (16, 32)
