@@ -25,7 +25,9 @@ class Block(nn.Module):
         super().__init__()
         self.norms = nn.ModuleList([nn.LayerNorm(width), nn.LayerNorm(width)])
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.Dropout(0.1))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.Dropout(0.1)
+        )
 
     def forward(self, x):
         q, k, v = self.qkv(self.norms[0](x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
@@ -50,13 +52,19 @@ MODELS = {
 def check(model, folder):
     example = example_for(model.eval())
     randomise(model, example)
-    growkit.save(growkit.grow(model, example, growkit.Experts(16 if "Mixtral" in str(type(model)) else 4)), folder)
+    growkit.save(
+        growkit.grow(model, example, growkit.Experts(16 if "Mixtral" in str(type(model)) else 4)), folder
+    )
     if (folder / "config.json").exists():
-        grown = getattr(transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0]).from_pretrained(folder)
+        grown = getattr(
+            transformers, transformers.AutoConfig.from_pretrained(folder).architectures[0]
+        ).from_pretrained(folder)
     else:
         grown = growkit.load(folder, model if isinstance(model, nn.Sequential) else None)
     error, parameters = output_difference(model, grown, example.fresh(1)), dict(grown.named_parameters())
-    routers = {n: p.detach().clone() for n, p in parameters.items() if n.endswith(("router.weight", ".gate.weight"))}
+    routers = {
+        n: p.detach().clone() for n, p in parameters.items() if n.endswith(("router.weight", ".gate.weight"))
+    }
     optimizer = torch.optim.AdamW(grown.parameters(), 1e-3, weight_decay=0)
     for _ in range(3):
         optimizer.zero_grad()

@@ -1,6 +1,6 @@
 """The time and memory of `growkit expand --experts`, beside mergekit-moe. Needs 8 GB in the scratch folder.
 
-    python benchmarks/experts_cost.py PATH/TO/mergekit-moe
+python benchmarks/experts_cost.py PATH/TO/mergekit-moe
 """
 
 import argparse
@@ -36,7 +36,9 @@ def cost(command, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("mergekit", type=Path)
     parser.add_argument("--layers", type=int, default=16)
     options = parser.parse_args()
@@ -48,8 +50,15 @@ def main():
         tokenizer.save_pretrained(folder / "dense")
         shard = max(file.stat().st_size for file in (folder / "dense").glob("*.safetensors"))
         recipe = {"base_model": "dense", "gate_mode": "random", "experts": [{"source_model": "dense"}] * 8}
-        (folder / "recipe.yaml").write_text(json.dumps(recipe | {"dtype": "bfloat16", "experts_per_token": 2}))
-        mergekit = [options.mergekit.absolute(), "recipe.yaml", "out", "--i-understand-this-is-not-useful-without-training"]
+        (folder / "recipe.yaml").write_text(
+            json.dumps(recipe | {"dtype": "bfloat16", "experts_per_token": 2})
+        )
+        mergekit = [
+            options.mergekit.absolute(),
+            "recipe.yaml",
+            "out",
+            "--i-understand-this-is-not-useful-without-training",
+        ]
         commands = {
             "growkit's imports": [sys.executable, "-c", IMPORTS],
             "growkit": [sys.executable, "-m", "growkit.cli", "expand", "dense", "--experts=8", "-o", "out"],

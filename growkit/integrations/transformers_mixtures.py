@@ -151,7 +151,10 @@ def gain_offsets(model: nn.Module) -> dict[str, float]:
     """Find the norms that store their gain less one, which those of the mixture classes don't."""
     offsets = {}
     for path, norm in model.named_modules():
-        if type(norm).__name__.endswith("RMSNorm") and (weight := parameters_of(norm).get("weight")) is not None:
+        if (
+            type(norm).__name__.endswith("RMSNorm")
+            and (weight := parameters_of(norm).get("weight")) is not None
+        ):
             zeros = torch.zeros(weight.shape, device=weight.device)
             if torch.func.functional_call(norm, {"weight": zeros}, torch.ones_like(zeros)).any():
                 offsets[f"{path}.weight"] = 1.0

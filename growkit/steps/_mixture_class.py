@@ -184,7 +184,9 @@ def _obstacle(trial: Trial, branches: Sequence[Branch], each: Upcycling) -> str 
     if each.top_k == 1:
         return "with top-1, a stock class's router would get no gradient"
     if odd := [size for size in (width, branches[0].last.outputs) if size * last.itemsize % 16]:
-        return f"a stock class's kernel needs widths that are multiples of {16 // last.itemsize}, not {odd[0]}"
+        return (
+            f"a stock class's kernel needs widths that are multiples of {16 // last.itemsize}, not {odd[0]}"
+        )
     if any(map(stock.has_hooks, parents)) or not stock.is_as_built(trial.model):
         return "the model has other layers or hooks than its config builds"
     return None

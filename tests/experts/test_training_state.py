@@ -54,7 +54,10 @@ LISTS = {
     "alone": (Small, [Experts(3)]),
     "last": (Small, [Deepen(1), Widen(8), Experts(4, slices=2)]),
     "first": (Small, [Experts(4, slices=2), Deepen(1), Widen(8)]),
-    "stock": (lambda: tiny("Gemma", head_dim=8, tie_word_embeddings=False), [Widen(16), Experts(4, slices=2), Deepen(1)]),
+    "stock": (
+        lambda: tiny("Gemma", head_dim=8, tie_word_embeddings=False),
+        [Widen(16), Experts(4, slices=2), Deepen(1)],
+    ),
 }
 
 
