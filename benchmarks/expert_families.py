@@ -1,4 +1,4 @@
-"""Give tiny models of many families experts: the class that each becomes, its error, and whether it learns."""
+"""Give tiny models of many families experts: the class that each becomes, its error, and if it learns."""
 
 import sys
 import tempfile
@@ -74,7 +74,8 @@ def check(model, folder):
     moved = sum(bool((parameters[name] - old).abs().max() > 1e-4) for name, old in routers.items())
     stacks = [p for name, p in parameters.items() if p.ndim == 3 and growkit.new_entries(grown)[name].any()]
     differ = sum(len(stack.unique(dim=0)) > 1 for stack in stacks)
-    return f"{type(grown).__name__}, off by {error:.0e}; {moved}/{len(routers)} routers moved, {differ}/{len(stacks)} stacks differ"
+    learning = f"{moved}/{len(routers)} routers moved, {differ}/{len(stacks)} stacks differ"
+    return f"{type(grown).__name__}, off by {error:.0e}; {learning}"
 
 
 if __name__ == "__main__":

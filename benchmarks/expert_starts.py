@@ -46,12 +46,7 @@ def loss_of(model, inputs, targets):
 def train(task, model, optimizer, rates, seed):
     generator = torch.Generator().manual_seed(seed)
     for rate in rates:
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        optimizer.zero_grad()
-        loss_of(model.train(), *task.draw(generator)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), task.largest_gradient)
-        optimizer.step()
+        task.step(model, optimizer, rate, generator, loss_of)
 
 
 def trained_dense(task, file):

@@ -16,7 +16,7 @@ from expand_cost import write_llama
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-IMPORTS = "import growkit.api.checkpoint, transformers; transformers.LlamaForCausalLM, transformers.MixtralForCausalLM"
+IMPORTS = "import growkit.api.checkpoint, transformers as t; t.LlamaForCausalLM, t.MixtralForCausalLM"
 
 
 # A process starts with its parent's peak, so a small one stands between.

@@ -61,10 +61,8 @@ def in_transformers(folder):
     losses = train(model, tokenizer, folder / "run")
     moved = sum(not block.gate.weight.equal(router) for block, router in zip(blocks, routers, strict=True))
     apart = sum(len(set(block.experts.down_proj.sum((1, 2)).tolist())) == 4 for block in blocks)
-    say(
-        NAME,
-        f"Trainer: losses {losses}; of {len(blocks)} blocks, {moved} routers moved, {apart} have 4 distinct experts",
-    )
+    say(NAME, f"Trainer: losses {losses}; of {len(blocks)} blocks, {moved} routers moved")
+    say(NAME, f"{apart} blocks have 4 distinct experts")
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
     say(NAME, f"then with LoRA: losses {train(adapted, tokenizer, folder / 'run')}")
 

@@ -9,7 +9,6 @@ Finished runs are kept in results/growth.jsonl, and not repeated.
 
 import argparse
 import json
-import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -39,33 +38,29 @@ def train(task, arm, budget, seed, rate, early=None):
     torch.manual_seed(seed)
     total = budget * task.steps * task.flops(task.build(task.width, task.depth))
     order, spent, curve, ages = torch.Generator().manual_seed(seed), 0.0, [], {}
-    # A GPU's work is not in the process's time, and a shared CPU's wall time is partly that of others.
-    clock = time.process_time if task.device == "cpu" else time.perf_counter
-    began = clock()
+    began = task.clock()
     for model, optimizer, cost in ARMS[arm](task, total, early):
         ages[optimizer] = ages.get(optimizer, 0) + 1
-        for group in optimizer.param_groups:
-            group["lr"] = rate * min(1, ages[optimizer] / WARM_UP, max(1 - spent / total, 0) / DECAY)
-        optimizer.zero_grad()
-        task.loss(model.train(), *task.draw(order)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), task.largest_gradient)
-        optimizer.step()
+        share = min(1, ages[optimizer] / WARM_UP, max(1 - spent / total, 0) / DECAY)
+        task.step(model, optimizer, rate * share, order)
         if (spent := spent + cost) >= (len(curve) + 1) / POINTS * total - cost / 2:
             curve.append([round(budget * spent / total, 3), round(task.score(model, "validation", 128), 4)])
-    seconds = round(clock() - began, 1)
+    seconds = round(task.clock() - began, 1)
     scores = {split: round(task.score(model, split), 4) for split in ("validation", "test")}
     return {**scores, "steps": sum(ages.values()), "flops": spent, "seconds": seconds, "curve": curve}
 
 
 class Runs:
-    def __init__(self, task, file, label):
-        self.task, self.file, self.label = task, file, label
+    """The runs of a task, each made once and kept in a file."""
+
+    def __init__(self, task, file, label, train=train):
+        self.task, self.file, self.label, self.train = task, file, label, train
 
     def get(self, **settings):
         key = {**self.label, **settings}
         stored = map(json.loads, self.file.read_text().splitlines()) if self.file.exists() else ()
         if not (run := next((run for run in stored if run["key"] == key), None)):
-            run = {"key": key, **train(self.task, **settings)}
+            run = {"key": key, **self.train(self.task, **settings)}
             with self.file.open("a") as file:
                 file.write(json.dumps(run) + "\n")
             print(key, run["validation"], flush=True)

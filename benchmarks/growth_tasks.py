@@ -1,5 +1,6 @@
 """The tasks on which growth is compared with training from scratch: their models, data and optimizers."""
 
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,12 +37,25 @@ class Task:
             self.loss(model.train(), *(part[:2] for part in self.splits["validation"])).backward()
         return counter.get_total_flops() * self.batch / 2
 
+    def clock(self):
+        """A GPU's work is not in the process's time, and a shared CPU's wall time is partly others'."""
+        return time.process_time() if self.device == "cpu" else time.perf_counter()
+
     def example(self):
         return self.splits["validation"][0][:8]
 
     def loss(self, model, inputs, targets):
         output = model(inputs)
         return F.cross_entropy(getattr(output, "logits", output).flatten(0, -2), targets.flatten())
+
+    def step(self, model, optimizer, rate, order, loss=None):
+        """Train on one batch, which the generator `order` draws."""
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        optimizer.zero_grad()
+        (loss or self.loss)(model.train(), *self.draw(order)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), self.largest_gradient)
+        optimizer.step()
 
     @torch.no_grad()
     def score(self, model, split, count=None):

@@ -46,12 +46,7 @@ def build(shape):
 def train(task, model, steps, rate, seed):
     optimizer, order = task.optimizer(model), torch.Generator().manual_seed(seed)
     for step in range(steps):
-        for group in optimizer.param_groups:
-            group["lr"] = rate * min(1, (step + 1) / 30, (1 - step / steps) / 0.3)
-        optimizer.zero_grad()
-        task.loss(model.train(), *task.draw(order)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), task.largest_gradient)
-        optimizer.step()
+        task.step(model, optimizer, rate * min(1, (step + 1) / 30, (1 - step / steps) / 0.3), order)
     return model.eval()
 
 

@@ -37,7 +37,7 @@ view_base: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
-def foreach(operation: str, tensors: Sequence[torch.Tensor], *args: Any) -> Sequence[torch.Tensor]:
+def foreach(operation: str, tensors: Sequence[torch.Tensor], *args: Any) -> list[torch.Tensor]:
     """Run an operation such as "mul_" on a list of tensors, which on a GPU takes a few launches in all."""
     return getattr(torch, f"_foreach_{operation}")(tensors, *args) if tensors else []
 

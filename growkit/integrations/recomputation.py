@@ -23,7 +23,7 @@ def reach_checkpointed_weights(is_needed: Callable[[], bool]) -> None:
             args = tuple(arg.detach().requires_grad_() if arg is floats[0] else arg for arg in args)
         return apply(function, *args)
 
-    CheckpointFunction.apply = staticmethod(reaching)  # type: ignore[method-assign, assignment]
+    CheckpointFunction.apply = staticmethod(reaching)
 
 
 def _may_train(function: Any) -> bool:

@@ -164,7 +164,8 @@ def gain_offsets(model: nn.Module) -> dict[str, float]:
 def embedding_scales(model: nn.Module) -> dict[str, float]:
     """Find the embeddings whose class scales them, which those of the mixture classes don't."""
     tables = ((path, table) for path, table in model.named_modules() if isinstance(table, nn.Embedding))
-    return {f"{path}.weight": float(t.embed_scale) for path, t in tables if "embed_scale" in buffers_of(t)}
+    scaled = ((path, table) for path, table in tables if "embed_scale" in buffers_of(table))
+    return {f"{path}.weight": float(table.get_buffer("embed_scale")) for path, table in scaled}
 
 
 def take_class(model: Any, mixture: Any, blocks: Collection[str]) -> None:

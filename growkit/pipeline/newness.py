@@ -48,7 +48,7 @@ def _shapes_as_saved(model: nn.Module) -> Shapes:
         torch.random.fork_rng([]),
         Attempt("building the saved class"),
     ):
-        config = type(model.config).from_dict(model.config.to_dict())  # type: ignore[union-attr]
+        config = type(model.config).from_dict(model.config.to_dict())  # type: ignore[union-attr, operator]
         return shapes_of(transformers_class(config.architectures[0])(config))
     return shapes_of(model)
 

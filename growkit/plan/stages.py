@@ -51,7 +51,7 @@ def check_stages(stages: Mapping[float, float]) -> None:
     if not (
         len(pairs) > 1
         and all(isinstance(number, Real) for pair in pairs for number in pair)
-        and all(a[0] < b[0] < 1 and 0 < a[1] < b[1] for a, b in pairwise(pairs))
+        and all(a[0] < b[0] < 1 and 0 <= a[1] < b[1] for a, b in pairwise(pairs))
         and (pairs[0][0], pairs[-1][1]) == (0, 1)
     ):
         raise RequestError(
@@ -113,7 +113,7 @@ def entries_for(
         length = len(training[0].home.names)
         others = length - len(training)
         for (_, share), (time, _) in reversed(list(pairwise(stages.items()))):
-            count = max(max(round(share * length), 1) - others, 0)
+            count = max(max(round(share * length), share > 0) - others, 0)
             earlier = [training[(index + 1) * len(training) // count - 1] for index in range(count)]
             for block in (block for block in training if block not in earlier):
                 source = _nearest(block, earlier) or _nearest(block, steady)

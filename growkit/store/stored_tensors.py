@@ -65,4 +65,4 @@ def checksum(tensor: torch.Tensor) -> int:
     data = bytes_of(tensor)
     whole = len(data) // _BLOCK * _BLOCK
     sums = data[:whole].view(numpy.uint64).reshape(-1, _BLOCK // 8).sum(1)
-    return zlib.crc32(data[whole:], zlib.crc32(sums))
+    return zlib.crc32(data[whole:].tobytes(), zlib.crc32(sums.tobytes()))

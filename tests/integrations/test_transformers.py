@@ -192,8 +192,8 @@ def test_growth_from_disk_follows_a_users_rule(tmp_path, monkeypatch):
     assert (config.hidden_size, config.intermediate_size) == (72, 80)
 
 
-def test_shards_whose_keys_transformers_renames_are_grown_in_memory(tmp_path):
+def test_shards_whose_keys_transformers_renames_are_streamed_too(tmp_path):
     model, example = trained("MixtralForCausalLM")
     model.save_pretrained(tmp_path / "old", max_shard_size="100KB")
-    assert "read into memory" in run("expand", tmp_path / "old", "-n", "8", "-o", tmp_path / "new")
+    assert "into memory" not in run("expand", tmp_path / "old", "-n", "8", "-o", tmp_path / "new")
     assert output_difference(model, type(model).from_pretrained(tmp_path / "new"), example) < 1e-5
