@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import growth_saving
+import schedule_search
 import torch
 import torchvision
 import trainer_epoch
@@ -89,6 +90,13 @@ def saving(task, options):
     growth_saving.main(list(map(str, [options.data, "--task", task, *files, "--size", *size])))
 
 
+def stages(options):
+    size = "toy" if options.rehearse else "gpu"
+    schedule_search.main(
+        [str(options.data), "--size", size, "--results", str(options.out / "schedule.jsonl")]
+    )
+
+
 PARTS = {
     "tests": tests,
     "trainer": trainer,
@@ -96,6 +104,7 @@ PARTS = {
     "fsdp": fsdp,
     **{experiment.key: partial(paper, experiment) for experiment in experiments("paper")},
     **{f"saving-{task}": partial(saving, task) for task in ("text", "images")},
+    "stages": stages,
 }
 
 

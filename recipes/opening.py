@@ -1,10 +1,12 @@
 """Open the model that a user names, with what is known of its classes and its preprocessing."""
 
+import copy
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
+from growkit.recipes.config.shared import DATASETS, Config
 from growkit.recipes.errors import ConfigError
 from growkit.recipes.images.preprocessing import Preprocessing, preprocessing_of
 from pydantic import BaseModel
@@ -40,7 +42,9 @@ class Opened(NamedTuple):
     notes: list[str]
 
 
-def open_model(name: PathLike | nn.Module, architecture: Architecture = None) -> Opened:
+def open_model(
+    name: PathLike | nn.Module, architecture: Architecture = None, for_images: bool = True
+) -> Opened:
     """Open a module, a file, a folder, a hub id, a torchvision or timm name, or `module:factory`."""
     found = _by_name(name) if isinstance(name, str) and not (architecture or os.path.exists(name)) else name
     try:
@@ -55,7 +59,7 @@ def open_model(name: PathLike | nn.Module, architecture: Architecture = None) ->
     if UNFINISHED in (notes := source.stored_notes):
         raise CheckpointError(f"{name} is an unfinished lesson; repeat its command to finish it")
     kind, core = source.kind, core_of(source.model)
-    if _takes_no_images(core):
+    if for_images and _takes_no_images(core):
         raise ConfigError(
             f"{type(core).__name__} does not take images, and this command is for image classifiers only"
         )
@@ -64,7 +68,7 @@ def open_model(name: PathLike | nn.Module, architecture: Architecture = None) ->
             start = Start.model_validate(note)
     else:
         folder = source.path.parent if source.path.name else None
-        start = Start(preprocessing=None if kind else preprocessing_of(core, folder))
+        start = Start(preprocessing=preprocessing_of(core, folder) if for_images and not kind else None)
     return Opened(source.whole_model(), start, kind, source.notes)
 
 
@@ -74,9 +78,23 @@ def _takes_no_images(model: nn.Module) -> bool:
     return bool(inputs) and "pixel_values" not in inputs
 
 
+def names_factory(name: str) -> bool:
+    """Whether this is `module:name` or `file.py:name`, and no library's model or Windows path."""
+    return naming.is_factory(name) and not re.match(r"[A-Za-z]:[\\/](?!.*:)", name)
+
+
+def open_for_run(config: Config) -> Opened:
+    """Open the model that a run starts from. A module is copied, since the run trains it."""
+    model = config.given.model
+    if model is None and config.model.startswith("<"):
+        raise ConfigError(f"this run trains your own {config.model[1:-1]}; give that as its model again")
+    source = config.model if model is None else copy.deepcopy(model).cpu()
+    return open_model(source, config.architecture, for_images=config.scenario != DATASETS)
+
+
 def _by_name(name: str) -> nn.Module | str:
     """A factory's model, torchvision's with its default weights, or the hub id of timm's. Else the name."""
-    if naming.is_factory(name) and not re.match(r"[A-Za-z]:[\\/](?!.*:)", name):
+    if names_factory(name):
         return naming.from_factory(name)
     library, _, short = name.rpartition(":")
     if re.search(r"[/\\]|\.(safetensors|pth?)$", name):

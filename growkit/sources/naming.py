@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
@@ -39,25 +39,34 @@ def is_factory(name: str) -> bool:
     return ":" in name and name.partition(":")[0].strip().lower() not in _LIBRARIES
 
 
-def from_factory(spec: str, hyperparameters: dict[str, Any] | None = None) -> nn.Module:
-    """Call `module:factory` or `path/to/file.py:factory`. Only a user names one, never a file.
+@contextmanager
+def imported(spec: str, wanted: str) -> Iterator[Any]:
+    """Yield what `module:name` or `path/to/file.py:name` stands for. Only a user names one, never a file.
 
-    A LightningModule's class is called with the checkpoint's `hyperparameters`, as Lightning calls it.
+    Meanwhile its folder is on the path, and a failure is a refusal to make the `wanted` thing.
     """
     home, _, attribute = spec.rpartition(":")
     is_file = home.endswith(".py")
     sys.path.insert(0, entry := os.path.abspath(Path(home).parent if is_file else Path()))
     try:
-        with refusing(RequestError, f"can't make a model from {spec}"):
-            factory = attrgetter(attribute)(
+        with refusing(RequestError, f"can't make {wanted} from {spec}"):
+            yield attrgetter(attribute)(
                 _import_file(Path(home)) if is_file else importlib.import_module(home)
             )
-            if hyperparameters and is_lightning_class(factory):
-                factory = from_arguments(factory, hyperparameters)
-            model = factory if isinstance(factory, nn.Module) else factory()
     finally:
         with suppress(ValueError):
             sys.path.remove(entry)
+
+
+def from_factory(spec: str, hyperparameters: dict[str, Any] | None = None) -> nn.Module:
+    """Call `module:factory` or `path/to/file.py:factory`, and return its model.
+
+    A LightningModule's class is called with the checkpoint's `hyperparameters`, as Lightning calls it.
+    """
+    with imported(spec, "a model") as factory:
+        if hyperparameters and is_lightning_class(factory):
+            factory = from_arguments(factory, hyperparameters)
+        model = factory if isinstance(factory, nn.Module) else factory()
     if not isinstance(model, nn.Module):
         raise RequestError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module")
     return model

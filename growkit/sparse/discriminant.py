@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from growkit.sparse.feature_statistics import Statistics, lda, ridge
+from growkit.sparse.input_features import MainInput, mean_over_positions
 from growkit.sparse.state import State
 
 # What the subspace router's log-distances count beside the networks: from all to nothing.
@@ -25,16 +26,14 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @contextmanager
-def pooled_inputs(network: nn.Module, layers: Iterable[str], count: int) -> Iterator[State]:
-    """Record what each dense layer reads, averaged over positions, while `count` inputs pass."""
+def pooled_inputs(network: nn.Module, layers: Iterable[str], main: MainInput) -> Iterator[State]:
+    """Record what each dense layer reads, averaged over positions, while a batch passes."""
     pooled: State = {}
 
     def record(name: str, layer: nn.Module, args: Any) -> None:
-        if args and args[0].ndim > 1 and len(args[0]) == count:
+        if args and args[0].ndim > 1 and len(args[0]) == len(main.values):
             x = args[0] if isinstance(layer, nn.Linear) else args[0].movedim(1, -1)
-            pooled[name] = (
-                x.float() if x.ndim == 2 else x.mean(tuple(range(1, x.ndim - 1)), dtype=torch.float32)
-            )
+            pooled[name] = mean_over_positions(x, main.mask)
 
     with ExitStack() as hooks:
         for name in layers:

@@ -6,7 +6,7 @@ import glob
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from growkit.errors import NothingToGrowError
+from growkit.errors import NothingToGrowError, RequestError
 from growkit.pipeline.analysis import analyze
 from growkit.pipeline.growth import Growth
 from growkit.reporting.channels import Group
@@ -53,7 +53,7 @@ def _largest_within(
     while units > 0:
         try:
             growth = sparse.plan(example, units * group.granularity, only=glob.escape(group.writers[0]))
-        except NothingToGrowError:
+        except (NothingToGrowError, RequestError):
             return None
         before, after = growth.report.parameters_before, growth.report.parameters_after
         if after <= budget:

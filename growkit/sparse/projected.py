@@ -1,5 +1,6 @@
 """SparseGrow that gates by subspace: a layer may change only where earlier tasks' inputs did not go."""
 
+import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -15,12 +16,13 @@ from growkit.pipeline.growth import Growth
 from growkit.plan.change import Change
 from growkit.plan.resizing import Fill, TensorGrowth
 from growkit.sparse import ridge
+from growkit.sparse.batches import Batch
 from growkit.sparse.growth import Shortage
 from growkit.sparse.sparsegrow import SparseGrow, check_number
-from growkit.sparse.state import ParameterState, State, along
-from growkit.sparse.statistics import estimate_statistics, inputs_of, tracking_norms
+from growkit.sparse.state import ParameterState, State, along, dense_state
+from growkit.sparse.statistics import estimate_statistics, tracking_norms
 from growkit.torch_private import foreach
-from growkit.trace.example import Example, Examples
+from growkit.trace.example import Examples
 from growkit.trace.restore import restoring
 
 _CONVOLUTIONS = {nn.Conv1d: torch.conv1d, nn.Conv2d: torch.conv2d, nn.Conv3d: torch.conv3d}
@@ -95,11 +97,11 @@ def _patches(layer: Any, x: torch.Tensor) -> torch.Tensor:
     return patches.movedim(1, -1).reshape(-1, layer.groups, size).transpose(0, 1)
 
 
-def _has_classes(batch: Any, logits: torch.Tensor) -> bool:
-    labels = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-    if not isinstance(labels, torch.Tensor) or labels.is_floating_point() or labels.shape != logits.shape[:1]:
-        return False
-    return bool(((labels >= 0) & (labels < logits.shape[1])).all())
+def _writes_logits(written: torch.Tensor, output: Any) -> bool:
+    """Whether a layer's result decides the model's answer, as it does through a softmax too."""
+    logits = getattr(output, "logits", output)
+    is_alike = isinstance(logits, torch.Tensor) and logits.shape == written.shape and logits.ndim == 2
+    return is_alike and torch.equal(logits.argmax(1), written.argmax(1))
 
 
 class ProjectedSparseGrow(SparseGrow):
@@ -135,7 +137,7 @@ class ProjectedSparseGrow(SparseGrow):
         layer = self.core.get_submodule(path)
         if leaf == "weight" and isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
             return Projector(parameter, getattr(layer, "groups", 1), self.softness)
-        return ParameterState(parameter)
+        return dense_state(self.core, name, parameter)
 
     @property
     def projectors(self) -> dict[str, Projector]:
@@ -162,12 +164,12 @@ class ProjectedSparseGrow(SparseGrow):
     def free(self) -> dict[str, float]:
         return {name: projector.free_share() for name, projector in self.projectors.items()}
 
-    def end_task(self, batches: Iterable[Any] | None = None) -> None:
-        """`batches` gives inputs, or (inputs, labels), of the task that ends. A few thousand are enough.
+    def _end_task(self, batches: Iterable[Batch]) -> None:
+        """Add the task's inputs to the subspaces; a few thousand are enough.
 
         With labels, the head is solved for all tasks together from the first task that brings a new class.
         """
-        batches = [] if batches is None else list(batches)
+        batches = list(batches)
         sums: State = {}
         # What the last layer read and wrote in this batch, and its features and labels in all of them.
         last: list[Any] = []
@@ -186,11 +188,10 @@ class ProjectedSparseGrow(SparseGrow):
             for name in self.projectors:
                 layer = self.core.get_submodule(name.rpartition(".")[0])
                 hooks.enter_context(layer.register_forward_hook(partial(record, name)))
-            for batch in batches:
-                output = Example.of(inputs_of(batch)).map(lambda tensor: tensor.to(device)).call(self.core)
-                logits = getattr(output, "logits", output)
-                if last and last[2] is logits and last[1].ndim == 2 and _has_classes(batch, logits):
-                    labelled.append((last[1], batch[1].to(device)))
+            for inputs, classes in (batch.to(device) for batch in batches):
+                output = inputs.call(self.core)
+                if classes is not None and last and last[1].ndim == 2 and _writes_logits(last[2], output):
+                    labelled.append((last[1], classes))
         if not sums:
             raise RequestError("the subspaces come from data: pass end_task some batches of the task")
         for name, projector in self.projectors.items():
@@ -201,16 +202,30 @@ class ProjectedSparseGrow(SparseGrow):
                 # Its layer is never called, as in MultiheadAttention, so only its entries can be gated.
                 projector.preserve(ParameterState.trained(projector))
         if last and not self.literal:
-            self._solve_head(last[0], labelled if len(labelled) == len(batches) else [])
-        super().end_task()
+            self._solve_head(last[0], labelled, batches)
+        super()._end_task(())
 
-    def _solve_head(self, name: str, labelled: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        head = self.projectors[name]
+    def _solve_head(
+        self, name: str, labelled: list[tuple[torch.Tensor, torch.Tensor]], batches: list[Batch]
+    ) -> None:
+        head, is_labelled = self.projectors[name], len(labelled) == len(batches)
+        if head.sums and not is_labelled:
+            raise RequestError("the head is solved for all tasks, so these batches need class numbers too")
         # Sums that lack a task, or what a pretrained head knows, would give a head that has forgotten it.
-        if not labelled or head.preserved_count or (self.tasks and not head.sums):
-            head.sums = {}
+        obstacles = {
+            "the last linear layer does not write the logits": not is_labelled,
+            "it is preserved": head.preserved_count,
+            "an earlier task had no labels": self.tasks and not head.sums,
+        }
+        if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+            if all(batch.classes is not None for batch in batches) and not head.preserved_count:
+                warnings.warn(f"the head stays as it was trained, since {obstacle}", stacklevel=4)
             return
         features, labels = map(torch.cat, zip(*labelled, strict=True))
+        if len(head.parameter) == 1:
+            return  # One output stands for two classes, and no task can bring another.
+        if not 0 <= int(labels.min()) <= int(labels.max()) < len(head.parameter):
+            raise RequestError(f"the class numbers must be below the model's {len(head.parameter)} outputs")
         with torch.autocast(features.device.type, enabled=False):
             head.sums = ridge.with_task(head.sums, features, labels, len(head.parameter))
         if head.sums["has_new_classes"] and head.stepped:

@@ -12,6 +12,8 @@ from growkit.apply.tensors import carry_tensor, seeded
 from growkit.errors import RequestError
 from growkit.pipeline.growth import Growth
 from growkit.plan.resizing import Fill
+from growkit.sparse.batches import Batch
+from growkit.sparse.input_features import main_input
 from growkit.sparse.routed_model import FIRST_TASK, FREE, SHARED, RoutedModel, Routes
 from growkit.sparse.router_fit import ROUTERS, RouterFit
 from growkit.sparse.sparsegrow import SparseGrow, check_number
@@ -86,16 +88,18 @@ class RoutedSparseGrow(SparseGrow):
                 self.pruners[name].preserved & (owners == FREE), owner
             )
 
-    def end_task(self, batches: Iterable[Any] | None = None) -> None:
-        """`batches` gives (inputs, labels) of the task that ends. A few thousand inputs are enough,
-        if every class is among them: the task's network answers with no other.
-        """
+    def _end_task(self, batches: Iterable[Batch]) -> None:
+        """Give the task its network, and the routers its classes. That network answers with no others."""
         device = next(self.core.parameters()).device
-        pairs = [(x.to(device), y.to(device)) for x, y in batches or ()]
-        if not pairs or any(y.ndim != 1 or y.is_floating_point() for _, y in pairs):
+        batches = [batch.to(device) for batch in batches]
+        pairs = [(inputs, classes) for inputs, classes in batches if classes is not None]
+        if not pairs or len(pairs) < len(batches):
             raise RequestError(
-                "the router needs statistics: pass end_task batches of (inputs, class numbers)"
+                "the router needs statistics: pass end_task batches of (inputs, class numbers), or dicts "
+                "with the class numbers under labels"
             )
+        if not self.tasks:
+            self.routes.input_shape = list(main_input(pairs[0][0], self.core.forward).values.shape[1:])
         routes, task = self.routes, self.tasks
         trained = self._groups()
         for name, pruner in self.pruners.items():
@@ -103,7 +107,7 @@ class RoutedSparseGrow(SparseGrow):
                 # A layer that the user keeps fixed belongs to every task.
                 self._preserve(name, pruner.parameter != 0)
         self._claim(SHARED)
-        super().end_task(pairs)
+        super()._end_task(batches)
         self._claim(FIRST_TASK + task)
         for name, tensor in named_tensors(self.core).items():
             if name not in routes.owners:
@@ -155,10 +159,17 @@ class RoutedSparseGrow(SparseGrow):
     def plan(self, example: Examples, channels: int | None, **options: Any) -> Growth:
         growth = super().plan(example, channels, **options)
         step = growth.changes[0]
-        if step.layers or step.inputs or step.outputs:
-            raise RequestError("a routed model grows by widening its hidden layers only")
+        if step.layers or step.inputs:
+            raise RequestError("a routed model grows by widening its hidden layers and its head only")
+        if step.outputs and self.literal:
+            raise RequestError(
+                "under literal=True, the earlier tasks' networks would answer with new classes"
+            )
         for name in self.pruners.keys() & step.tensors.keys():
-            if any(axis.new_positions(*_FROM_OLD_WEIGHTS) for axis in step.tensors[name].axes):
+            # Earlier networks never answer with the head's new rows.
+            is_head = step.outputs and name == next(reversed(self.pruners))
+            axes = [a for a in step.tensors[name].axes if not (is_head and a.axis == self.pruners[name].axis)]
+            if any(axis.new_positions(*_FROM_OLD_WEIGHTS) for axis in axes):
                 raise RequestError(
                     f"the new entries of {name} depend on its old ones, so a task's network would change "
                     f"without them; pass skip={name.rpartition('.')[0]!r}"

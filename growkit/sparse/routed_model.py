@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from torch import nn
 from torch.func import functional_call
 
 from growkit.errors import CheckpointError, first_line
+from growkit.sparse.batches import rows_of
 from growkit.sparse.discriminant import choose_tasks, pooled_inputs, scores
+from growkit.sparse.input_features import MainInput, input_features, main_input, mean_over_positions
 from growkit.sparse.router import Router
 from growkit.sparse.state import State, section
 from growkit.sparse.storage import MALFORMED, VERSION, check_version
+from growkit.trace.example import Example
 from growkit.trace.tensors import named_tensors
 
 # In a table of owners: nobody, every task (a pretrained weight), and the first task.
 FREE, SHARED, FIRST_TASK = 0, 1, 2
-# The router sees larger images averaged down to this size.
-_ROUTER_SIDE = 32
 # The logit of a class that a task never had: finite, in float16 too, so that a loss stays a number.
 _ABSENT = -1e4
 # The fields of Routes that are tensors by name, and what each is called in a file.
@@ -55,6 +57,8 @@ class Routes:
     discriminants: State = field(default_factory=dict)
     # The weight of the subspace router beside the discriminants.
     blend: float = math.inf
+    # The shape of one input of the first task, to which the router averages those of other sizes.
+    input_shape: list[int] | None = None
 
     def state(self) -> tuple[State, dict[str, Any]]:
         extras = {
@@ -70,7 +74,7 @@ class Routes:
             extras["routed/feature_mask"] = self.feature_mask
         notes = {"version": VERSION, "inherits": self.inherits, "feature_layer": self.feature_layer}
         routing = {"masks_logits": self.masks_logits, "blend": None if math.isinf(self.blend) else self.blend}
-        return extras, {"routed": {**notes, **routing}}
+        return extras, {"routed": {**notes, **routing, "input_shape": self.input_shape}}
 
     @staticmethod
     def from_state(extras: State, notes: dict[str, Any], device: torch.device) -> Routes:
@@ -80,7 +84,7 @@ class Routes:
             key: section(extras, f"routed/{kind}", device) for key, kind in _TABLES.items()
         }
         tables["owners"] = {name: owners.to(torch.int16) for name, owners in tables["owners"].items()}
-        blend = notes["routed"].get("blend")
+        blend, shape = notes["routed"].get("blend"), notes["routed"].get("input_shape")
         return Routes(
             bool(notes["routed"]["inherits"]),
             router=Router(router) if router else None,
@@ -88,6 +92,7 @@ class Routes:
             feature_mask=None if mask is None else mask.to(device),
             masks_logits=bool(notes["routed"].get("masks_logits")),
             blend=math.inf if blend is None else float(blend),
+            input_shape=None if shape is None else [int(size) for size in shape],
             **tables,
         )
 
@@ -117,7 +122,7 @@ class Routes:
 
 
 class RoutedModel(nn.Module):
-    """From inputs to logits, with no task label. Each prediction depends on its own input alone."""
+    """From the network's arguments to logits, with no task label. A prediction depends on one input alone."""
 
     feature_mask: torch.Tensor | None
 
@@ -125,7 +130,11 @@ class RoutedModel(nn.Module):
         super().__init__()
         self.network, self.router = network.eval().requires_grad_(False), routes.router
         self.inherits, self.feature_layer = routes.inherits, routes.feature_layer
-        self.masks_logits, self.blend = routes.masks_logits, routes.blend
+        self.masks_logits, self.blend, self.input_shape = (
+            routes.masks_logits,
+            routes.blend,
+            routes.input_shape,
+        )
         # A buffer's name can't hold dots.
         self._names = {key: sorted(getattr(routes, key)) for key in _TABLES}
         for key, names in self._names.items():
@@ -143,10 +152,10 @@ class RoutedModel(nn.Module):
             key: {name: self.get_buffer(f"{_TABLES[key]}{index}") for index, name in enumerate(names)}
             for key, names in self._names.items()
         }
-        shared = ("router", "feature_layer", "feature_mask", "masks_logits", "blend")
+        shared = ("router", "feature_layer", "feature_mask", "masks_logits", "blend", "input_shape")
         return Routes(self.inherits, **tables, **{key: getattr(self, key) for key in shared})
 
-    def task_logits(self, task: int, x: torch.Tensor) -> torch.Tensor:
+    def task_logits(self, task: int, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """The network of one task, as it was when that task ended."""
         routes, own = self.routes(), FIRST_TASK + task
         tensors = {name: stacked[task] for name, stacked in routes.variants.items()}
@@ -155,7 +164,7 @@ class RoutedModel(nn.Module):
                 (owners != FREE) & (owners <= own) if self.inherits else (owners == own) | (owners == SHARED)
             )
             tensors[name] = self.network.get_parameter(name) * used
-        output = functional_call(self.network, tensors, (x,))
+        output = functional_call(self.network, tensors, args, kwargs)
         return getattr(output, "logits", output)
 
     def masked(self, task: int, logits: torch.Tensor) -> torch.Tensor:
@@ -167,29 +176,37 @@ class RoutedModel(nn.Module):
         # One output stands for two classes.
         return logits.masked_fill(~is_known, _ABSENT) if len(outputs) > 1 else logits
 
-    def task_features(self, task: int, x: torch.Tensor, routes: Routes) -> tuple[torch.Tensor, torch.Tensor]:
+    def run_task(self, task: int, x: Example) -> torch.Tensor:
+        return x.call(partial(self.task_logits, task))
+
+    def main_input(self, x: Example) -> MainInput:
+        return main_input(x, self.network.forward)
+
+    def task_features(self, task: int, x: Example, routes: Routes) -> tuple[torch.Tensor, torch.Tensor]:
         """The logits of one task's network, and what its discriminants read."""
         masks = routes.features_of(task)
-        with pooled_inputs(self.network, masks, len(x)) as pooled:
-            logits = self.task_logits(task, x)
+        with pooled_inputs(self.network, masks, self.main_input(x)) as pooled:
+            logits = self.run_task(task, x)
         return logits, torch.cat([pooled[layer][:, mask] for layer, mask in masks.items()], 1)
 
-    def features(self, x: torch.Tensor) -> torch.Tensor:
+    def features(self, x: Example) -> torch.Tensor:
+        """What the subspace router reads."""
         if self.feature_layer is None:
-            if x.ndim == 4 and max(x.shape[2:]) > _ROUTER_SIDE:
-                x = nn.functional.adaptive_avg_pool2d(x, _ROUTER_SIDE)
-            return x.flatten(1)
+            return input_features(self.main_input(x), self.input_shape)
         seen: list[torch.Tensor] = []
         layer = self.network.get_submodule(self.feature_layer)
         with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-            self.task_logits(0, x)
-        return seen[-1][..., self.feature_mask].flatten(1)
+            self.run_task(0, x)
+        features = seen[-1][..., self.feature_mask]
+        if self.input_shape is None or features.ndim == 2:
+            return features.flatten(1)
+        return mean_over_positions(features, self.main_input(x).mask)
 
-    def route(self, x: torch.Tensor) -> torch.Tensor:
+    def route(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """The task that the router picks for each input."""
-        return self._route(x)[0]
+        return self._route(Example(args, kwargs))[0]
 
-    def _route(self, x: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def _route(self, x: Example) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """With the logits of the networks that were asked on the way."""
         assert self.router is not None
         if math.isinf(self.blend):
@@ -204,14 +221,13 @@ class RoutedModel(nn.Module):
         )
         return chosen, [logits for logits, _ in passes]
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        (chosen, known), parts = self._route(x), []
+    def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        (chosen, known), parts = self._route(x := Example(args, kwargs)), []
         for task in chosen.unique().tolist():
             rows = chosen == task
-            parts.append(
-                self.masked(task, known[task][rows] if task < len(known) else self.task_logits(task, x[rows]))
-            )
-        return torch.cat(parts)[chosen.argsort(stable=True).argsort()] if parts else self.task_logits(0, x)
+            own = known[task][rows] if task < len(known) else self.run_task(task, rows_of(x, rows, len(rows)))
+            parts.append(self.masked(task, own))
+        return torch.cat(parts)[chosen.argsort(stable=True).argsort()] if parts else self.run_task(0, x)
 
     def checkpoint_parts(self) -> tuple[nn.Module, State, dict[str, Any]]:
         return self.network, *self.routes().state()

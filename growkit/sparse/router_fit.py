@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from growkit.errors import RequestError
 from growkit.sparse.discriminant import (
     BLENDS,
     choose_features,
@@ -21,8 +22,10 @@ from growkit.sparse.feature_statistics import Statistics
 from growkit.sparse.routed_model import RoutedModel, Routes
 from growkit.sparse.router import extended
 from growkit.sparse.state import State, section
+from growkit.trace.example import Example
 
-Pairs = Sequence[tuple[torch.Tensor, torch.Tensor]]
+# Batches, with their class numbers.
+Pairs = Sequence[tuple[Example, torch.Tensor]]
 ROUTERS = {"auto": BLENDS, "subspace": (math.inf,), "networks": (0.0,), "both": BLENDS[1:-1]}
 # If the subspace router sends this share of the second task's inputs to it, `auto` looks no further.
 _FAULTLESS = 0.998
@@ -55,8 +58,11 @@ class RouterFit:
         blends: Sequence[float],
     ) -> None:
         """Add the classes of the task that ends to `routes`. `model` has its networks, with that task's."""
-        earlier, labels = routes.router, torch.cat([y.long() for _, y in pairs])
+        earlier, labels = routes.router, torch.cat([y for _, y in pairs])
         task = 0 if earlier is None else int(earlier.tasks.max()) + 1
+        outputs = model.run_task(task, pairs[0][0]).shape[-1]
+        if not 0 <= int(labels.min()) <= int(labels.max()) < max(outputs, 2):
+            raise RequestError(f"the class numbers must be below the model's {outputs} outputs")
         inputs, held = torch.cat([model.features(x) for x, _ in pairs]), _held_out(labels)
         routes.router = extended(earlier, inputs, labels, task, rank)
         # The networks' statistics must begin with the first task, and have no gap.
@@ -80,7 +86,7 @@ class RouterFit:
     def _try_blends(
         self,
         model: RoutedModel,
-        passes: Pairs,
+        passes: Sequence[tuple[torch.Tensor, torch.Tensor]],
         inputs: torch.Tensor,
         labels: torch.Tensor,
         held: torch.Tensor,
@@ -101,14 +107,14 @@ class RouterFit:
             self.accuracies[index] += float(is_right.float().mean())
 
     @staticmethod
-    def _add_masks(routes: Routes, model: RoutedModel, x: torch.Tensor, task: int) -> bool:
+    def _add_masks(routes: Routes, model: RoutedModel, x: Example, task: int) -> bool:
         layers = [
             name.removesuffix("weight").rstrip(".")
             for name in routes.owners
             if f".{name}".endswith(".weight")
         ]
-        with pooled_inputs(model.network, layers, len(x)) as pooled:
-            is_classifier = model.task_logits(task, x).ndim == 2
+        with pooled_inputs(model.network, layers, model.main_input(x)) as pooled:
+            is_classifier = model.run_task(task, x).ndim == 2
         masks = choose_features(pooled) if is_classifier else {}
         routes.network_features |= {f"{task}/{layer}": mask for layer, mask in masks.items()}
         return bool(masks)

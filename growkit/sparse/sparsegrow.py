@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
@@ -14,17 +14,18 @@ from torch.optim import Optimizer
 
 from growkit.apply.copying import copy_with
 from growkit.apply.tensors import seeded
-from growkit.errors import RequestError
+from growkit.errors import RequestError, refusing
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.growth import Growth, commit, prepare
 from growkit.plan.change import Change
 from growkit.plan.patterns import matching
 from growkit.reporting.report import Report
 from growkit.sparse import storage
+from growkit.sparse.batches import Batch, read_batch
 from growkit.sparse.frozen import FrozenEntries
 from growkit.sparse.growth import Shortage, expand_full_layers
 from growkit.sparse.pruner import Pruner, largest, unit_axis
-from growkit.sparse.state import ParameterState, State, section
+from growkit.sparse.state import ParameterState, State, dense_state, section
 from growkit.sparse.statistics import (
     bound_gradients,
     estimate_statistics,
@@ -35,6 +36,7 @@ from growkit.sparse.statistics import (
 from growkit.sparse.thresholds import Thresholds
 from growkit.steps._flags import steps_from
 from growkit.trace.example import Examples
+from growkit.trace.tensors import named_tensors
 
 # With a target density, the thresholds are set again after this many steps.
 _PRUNE_EVERY = 50
@@ -161,22 +163,43 @@ class SparseGrow:
     def end_task(self, batches: Iterable[Any] | None = None) -> None:
         """Preserve what this task trained and kept, and start the thresholds again.
 
-        `batches` gives inputs, or (inputs, labels), of the task. With BatchNorm, pass a thousand or so
-        inputs: its statistics are then estimated again, for the pruned weights.
+        `batches` are some of the task's, as it was trained on them. With BatchNorm, pass a thousand or so
+        inputs: its statistics are then estimated again, for the pruned weights. A failure changes nothing.
         """
+        state = self.state()
+        values = {name: tensor.detach().clone() for name, tensor in named_tensors(self.core).items()}
+        try:
+            with refusing(RequestError, "end_task failed on these batches, and the task goes on"):
+                self._end_task(() if batches is None else self._read(batches))
+        except BaseException:
+            for name, tensor in named_tensors(self.core).items():
+                tensor.detach().copy_(values[name])
+            self.load_state(*state)
+            raise
+
+    def _read(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        is_empty = True
+        for batch in batches:
+            is_empty = False
+            yield read_batch(batch, self.core.forward)
+        if is_empty:
+            raise RequestError("end_task got no batch; a generator is empty once it has been trained on")
+
+    def _end_task(self, batches: Iterable[Batch]) -> None:
         if self.density is not None and self.steps:
-            if self.steps < self.ramp_steps:
-                warnings.warn(
-                    f"the task took {self.steps} steps and ramp_steps is {self.ramp_steps}, so its weights "
-                    "are cut to the density at once; lower ramp_steps",
-                    stacklevel=2,
-                )
+            # A task that ends early keeps the weights that it still has: a sudden cut would ruin it.
             with torch.no_grad(), self._frozen.guarding():
-                self._aim(1, float(self.steps > self.grown_at))
+                self._aim()
                 for batch in self._batches():
                     batch.apply()
+            if self.steps < self.ramp_steps:
+                warnings.warn(
+                    f"the task took {self.steps} steps and ramp_steps is {self.ramp_steps}, so it keeps more "
+                    f"than its density: {self.keep_ratio():.0%} of the weights are in use; lower ramp_steps",
+                    stacklevel=3,
+                )
         if self.steps and not (self.literal or self.has_frozen_statistics):
-            estimate_statistics(self.core, () if batches is None else batches)
+            estimate_statistics(self.core, batches)
             if self.freezes_statistics:
                 reset_zero_variances(self.core)
         # A model that comes trained and ends its first task at once is kept as it is.
@@ -235,7 +258,7 @@ class SparseGrow:
     def new_state(self, name: str, parameter: nn.Parameter) -> ParameterState:
         """Make the state of a parameter that no task has used."""
         if (axis := unit_axis(self.core, name, parameter)) is None:
-            return ParameterState(parameter)
+            return dense_state(self.core, name, parameter)
         return Pruner(parameter, axis, self.threshold_mode == "learned")
 
     def _refresh(self) -> None:
@@ -347,7 +370,7 @@ class SparseGrow:
     @torch.no_grad()
     def _read_gradients(self) -> None:
         for state in self.states.values():
-            state.stepped |= state.parameter.grad is not None
+            state.note_gradient()
         if self.has_frozen_statistics and not self.literal:
             bound_gradients(self.optimizer)
         for batch in self._batches() if self._learns_thresholds else ():
@@ -378,9 +401,12 @@ class SparseGrow:
             if state.parameter.grad is not None:
                 state.untrained = None
         if self.density is not None and self.steps % min(_PRUNE_EVERY, math.ceil(self.ramp_steps / 10)) == 0:
-            self._aim(self.steps / self.ramp_steps, (self.steps - self.grown_at) / self.ramp_steps)
+            self._aim()
 
-    def _aim(self, progress: float, young_progress: float) -> None:
+    def _aim(self) -> None:
+        progress, young_progress = (
+            steps / self.ramp_steps for steps in (self.steps, self.steps - self.grown_at)
+        )
         for batch in self._batches():
             batch.aim([self._budget(pruner) for pruner in batch.pruners], progress, young_progress)
 

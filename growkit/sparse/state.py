@@ -63,6 +63,10 @@ class ParameterState:
         self.preserved = self.preserved | self.mask(entries)
         self.preserved_count = int(self.preserved.sum())
 
+    def note_gradient(self) -> None:
+        """Record what the gradient of a step reaches."""
+        self.stepped |= self.parameter.grad is not None
+
     def trained(self) -> torch.Tensor:
         """The entries whose values are worth keeping at the end of a task."""
         return ~self.mask(self.untrained) & self.stepped
@@ -84,3 +88,49 @@ class ParameterState:
 
     def _optional_mask(self, state: State, key: str) -> torch.Tensor | None:
         return self.mask(unpack(state[key], self.parameter.shape)) if key in state else None
+
+
+class TableState(ParameterState):
+    """An embedding table. Rows that no gradient of a task has reached stay free for later ones."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        super().__init__(parameter)
+        # None if no step has been seen: a model that came trained keeps all its rows.
+        self.used: torch.Tensor | None = None
+
+    def note_gradient(self) -> None:
+        if (gradient := self.parameter.grad) is None:
+            return
+        if self.used is None:
+            self.used = self.mask(self.stepped)[:, :1].clone()
+        if gradient.is_sparse:
+            self.used[gradient.coalesce().indices()[0]] = True
+        else:
+            self.used.logical_or_(gradient.any(1, keepdim=True))
+        self.stepped = True
+
+    def trained(self) -> torch.Tensor:
+        return super().trained() & (True if self.used is None else self.used)
+
+    def preserve(self, entries: torch.Tensor | bool) -> None:
+        super().preserve(entries)
+        self.used = None
+
+    def inherit(self, old: Any, growth: TensorGrowth) -> None:
+        super().inherit(old, growth)
+        self.used = None if old.used is None else carry_tensor(old.used, along(growth, 0))
+
+    def state(self) -> State:
+        return super().state() | ({} if self.used is None else {"used": pack(self.used)})
+
+    def load(self, state: State) -> None:
+        super().load(state)
+        if "used" in state:
+            self.used = unpack(state["used"], (len(self.parameter), 1)).to(self.parameter.device)
+
+
+def dense_state(model: nn.Module, name: str, parameter: nn.Parameter) -> ParameterState:
+    """Make the state of a parameter that is not pruned."""
+    path, _, leaf = name.rpartition(".")
+    is_table = leaf == "weight" and isinstance(model.get_submodule(path), nn.Embedding | nn.EmbeddingBag)
+    return (TableState if is_table else ParameterState)(parameter)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from growkit.sparse.batches import Batch
 from growkit.torch_private import foreach, remove_forward_hooks
 from growkit.trace.example import Example
 from growkit.trace.restore import restoring
@@ -43,37 +44,39 @@ def keep_statistics(model: nn.Module, always: bool) -> None:
         use_running_statistics(norm, always, model.training)
 
 
-def inputs_of(batch: Any) -> Any:
-    return batch[0] if isinstance(batch, tuple | list) else batch
+def _shuffled(batches: Iterable[Example]) -> Iterator[Example]:
+    """A random sample in mixed batches: those of a loader sorted by class have too little variance.
 
-
-def _shuffled(batches: Iterable[Any]) -> Iterator[Any]:
-    """A random sample in mixed batches: those of a loader sorted by class have too little variance."""
-    generator, keys, kept = torch.Generator().manual_seed(0), torch.zeros(0), None
-    for inputs in map(inputs_of, batches):
-        if not isinstance(inputs, torch.Tensor) or (kept is not None and kept.shape[1:] != inputs.shape[1:]):
+    Batches of other shapes than the first can't be mixed with it, and pass as they are.
+    """
+    generator, keys = torch.Generator().manual_seed(0), torch.zeros(0)
+    first, kept = None, list[torch.Tensor]()
+    for inputs in batches:
+        tensors = inputs.tensors()
+        is_stacked = all(map(torch.is_tensor, (*inputs.args, *inputs.kwargs.values())))
+        is_stacked = is_stacked and {t.shape[:1] for t in tensors} == {tensors[0].shape[:1]} != {()}
+        if not is_stacked or (kept and [t.shape[1:] for t in kept] != [t.shape[1:] for t in tensors]):
             yield inputs
             continue
-        keys, order = torch.cat([keys, torch.rand(len(inputs), generator=generator)]).sort()
-        keys, kept = (
-            keys[:_SAMPLES],
-            (inputs if kept is None else torch.cat([kept, inputs]))[order[:_SAMPLES]],
-        )
-    if kept is not None and len(kept) > 1:
-        yield from kept.tensor_split(-(-len(kept) // _BATCH))
+        keys, order = torch.cat([keys, torch.rand(len(tensors[0]), generator=generator)]).sort()
+        joined = map(torch.cat, zip(kept, tensors, strict=True)) if kept else tensors
+        first, keys, kept = first or inputs, keys[:_SAMPLES], [tensor[order[:_SAMPLES]] for tensor in joined]
+    if first and len(keys) > 1:
+        for parts in zip(*(tensor.tensor_split(-(-len(keys) // _BATCH)) for tensor in kept), strict=True):
+            yield first.map(lambda _, each=iter(parts): next(each))  # type: ignore[misc]  # noqa: B008
 
 
-def estimate_statistics(model: nn.Module, batches: Iterable[Any]) -> None:
+def estimate_statistics(model: nn.Module, batches: Iterable[Batch]) -> None:
     """Estimate the running statistics for the pruned weights. A norm that doesn't train keeps its own."""
     norms = [norm for norm in tracking_norms(model) if norm.weight is None or norm.weight.requires_grad]
     if not norms:
         return
     device = norms[0].running_mean.device
     with restoring(model):
-        for count, inputs in enumerate(_shuffled(batches), 1):
+        for count, inputs in enumerate(_shuffled(batch.inputs for batch in batches), 1):
             for norm in norms:
                 norm.training, norm.momentum = True, 1 / count
-            Example.of(inputs).map(lambda tensor: tensor.to(device)).call(model)
+            inputs.map(lambda tensor: tensor.to(device)).call(model)
         estimates = [(norm.running_mean, norm.running_var) for norm in norms]
     for norm, (mean, variance) in zip(norms, estimates, strict=True):
         norm.running_mean.copy_(mean)

@@ -36,6 +36,9 @@ def read_toml(path: Path) -> dict[str, Any]:
     settings = {key.replace("-", "_"): value for key, value in written.items()}
     if len(settings) < len(written):
         raise ConfigError(f"{path} has one key twice, with - and with _")
+    for key in ("scenario", "model", "method"):
+        if isinstance(value := settings.get(key), str) and ".py:" in value:
+            settings[key] = str(path.parent.resolve() / Path(value).expanduser())
     for key in ("data_dir", "out", "model"):
         if isinstance(value := settings.get(key), str) and value not in OWN_MODELS:
             beside = path.parent / Path(value).expanduser()

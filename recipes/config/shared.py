@@ -1,13 +1,26 @@
 """The settings of every run. Flags, TOML keys and config.json all come from these and the methods' own."""
 
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 # growkit's own networks, with the width and the preset of each.
 OWN_MODELS = {"mlp": {"width": 512, "preset": "dense"}, "resnet18": {"width": 64, "preset": "convolutional"}}
 # These say where and under what name a run happens, and not what it computes.
 INCIDENTAL = ("data_dir", "device", "name")
+# The scenario of a run on the user's own datasets.
+DATASETS = "datasets"
+
+
+class Given(NamedTuple):
+    """The user's objects. A run stores none of them, so they are given again to resume it."""
+
+    # For each task, its training set and its test set.
+    tasks: Sequence[tuple[Any, Any]] = ()
+    collate: Callable[[Any], Any] | None = None
+    model: Any = None
+    is_trained: bool = True
 
 
 def setting(default: Any, help: str, *, key: str | None = None, **about: Any) -> Any:
@@ -24,15 +37,16 @@ def setting(default: Any, help: str, *, key: str | None = None, **about: Any) ->
 
 class Config(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+    _given: Given = PrivateAttr(Given())
 
     scenario: str = setting(..., "The sequence of tasks.")
     method: str = setting("sparsegrow", "How to learn them.")
-    model: str = setting("mlp", "mlp, resnet18, or a pretrained checkpoint: a file, folder or hub id.")
+    model: str = setting("mlp", "mlp, resnet18, module:factory, or a file, folder, hub id or timm name.")
     architecture: str | None = setting(
         None, "For a --model that does not name its own: a name or module:factory."
     )
-    preset: Literal["dense", "convolutional", "pretrained"] = setting(
-        "pretrained", "The defaults for a kind of network; the first two train it from scratch."
+    preset: Literal["dense", "convolutional", "scratch", "pretrained"] = setting(
+        "pretrained", "The defaults for a kind of network; all but the last train it from scratch."
     )
     width: int | None = setting(None, "Of the MLP (512) or of ResNet-18's first stage (64).", low=1)
     seed: int = setting(0, "For weights, permutations and the order of batches.")
@@ -84,6 +98,15 @@ class Config(BaseModel):
     capture: bool = setting(False, "Replay the training step as a CUDA graph.")
 
     @property
+    def given(self) -> Given:
+        return self._given
+
+    def with_given(self, given: Given) -> Self:
+        copy = self.model_copy()
+        copy._given = given  # noqa: SLF001
+        return copy
+
+    @property
     def is_pretrained(self) -> bool:
         return self.model not in OWN_MODELS
 
@@ -92,8 +115,10 @@ class Config(BaseModel):
 
     def conflicts(self) -> dict[str, Any]:
         """Map the message of each conflict to whether these settings have it. Methods add their own."""
-        growth = self.growth
+        growth, for_images = self.growth, ("data_dir", "groups", "folders", "image_size", "capture")
+        unused = [key for key in for_images if getattr(self, key)] + ["augment"] * (self.augment != "none")
         return {
+            f"a run on your own datasets takes no {', '.join(unused)}": self.scenario == DATASETS and unused,
             f"{growth} growth takes init preserve or random": growth in ("lateral", "depth")
             and self.init == "zero",
             "auto growth is exact; leave init at preserve": growth == "auto" and self.init != "preserve",

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from growkit.recipes.checksums import image_keys
+from growkit.recipes.errors import ConfigError
 from growkit.recipes.learning.classifier import Classifier
 from growkit.recipes.learning.lesson import Examples, Position, accumulate_features, fit_head
 from growkit.recipes.learning.start import new_classifier
@@ -22,6 +23,9 @@ class ClosedForm(Method):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        if not setup.scenario.preprocessing:
+            raise ConfigError(f"{self.name} crops and scales images itself; give recipes.learn your datasets")
+        self.preprocessing = setup.scenario.preprocessing
         self.epochs = 0
         self._keys = cache(lambda task: torch.tensor(image_keys(self.training_data(task).images)))
         self.classifier: Classifier | None = None
@@ -36,7 +40,7 @@ class ClosedForm(Method):
             data, keys = data[rows], keys[rows]
         if self.classifier is None:
             self.classifier, position = new_classifier(
-                self.model, self.name, scenario.preprocessing, self.setup.pixels(data.images[:3]), seed
+                self.model, self.name, self.preprocessing, self.setup.pixels(data.images[:3]), seed
             )
             self.classifier.labels_for(scenario.classes)
         examples = Examples(data.labels, keys, lambda rows: (data.images[rows], rows))
@@ -65,4 +69,4 @@ class ClosedForm(Method):
 
 # Each is registered by its name.
 for _name in METHODS:
-    type(_name, (ClosedForm,), {"name": _name})
+    type(_name, (ClosedForm,), {"name": _name, "__module__": __name__})

@@ -19,9 +19,9 @@ class DarkReplay(Replaying):
         output = logits(network, x)
         loss = self.task_loss(output, y)
         if self.buffer:
-            images, stored = self.recall(len(x))
+            images, stored = self.recall(len(y))
             drift = nn.functional.mse_loss(logits(network, images).float(), stored["logits"])
-            images, stored = self.recall(len(x))
+            images, stored = self.recall(len(y))
             errors = self.task_loss(logits(network, images), stored["labels"])
             loss = loss + self.config.logit_weight * drift + self.config.label_weight * errors
         self.remember(labels=y, logits=output.detach().float())

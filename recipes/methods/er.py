@@ -12,7 +12,12 @@ class ER(Replaying):
     def loss(self, network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         labels = y
         if self.buffer:
-            images, stored = self.recall(len(x))
-            x, labels = torch.cat([x, images]), torch.cat([y, stored["labels"]])
+            images, stored = self.recall(len(y))
+            labels = torch.cat([y, stored["labels"]])
+            if self.setup.scenario.preprocessing:
+                x = torch.cat([x, images])
+            else:
+                # Loaded together, they are padded to one length.
+                x = self.inputs(torch.cat([self.images, stored["images"]]))
         self.remember(labels=y)
         return self.task_loss(logits(network, x), labels)

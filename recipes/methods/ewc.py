@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from growkit.recipes.methods.teacher import StrengthSettings
-from growkit.recipes.training.method import Batches, Method
+from growkit.recipes.training.method import Batches, Method, logits
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
 from growkit.api.carry import carry
 from growkit.reporting.report import Report
+from growkit.sparse.batches import rows_of
 from growkit.sparse.state import State
+from growkit.trace.example import Example
 
 # Per-sample gradients are taken for about this many numbers at a time.
 _CHUNK_NUMBERS = 2**22
@@ -38,6 +40,22 @@ def fisher_diagonal(model: nn.Module, batches: Batches) -> State:
     return {name: total / len(labels) for name, total in sums.items()}
 
 
+def fisher_one_by_one(model: nn.Module, batches: Batches) -> State:
+    """The same for any model and inputs. `vmap` fails on recurrent layers, and on code that reads a mask."""
+    weights = {name: p for name, p in model.eval().named_parameters() if p.requires_grad}
+    sums = {name: torch.zeros_like(parameter) for name, parameter in model.named_parameters()}
+    # cuDNN's recurrent layers have no gradient in eval mode.
+    with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+        for x, y in batches:
+            for row in range(len(y)):
+                output = logits(model, rows_of(Example.of(x), [row], len(y)))
+                loss = nn.functional.cross_entropy(output, y[[row]])
+                gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
+                for name, gradient in zip(weights, gradients, strict=True):
+                    sums[name] += gradient.to_dense().square()
+    return {name: total / sum(len(y) for _, y in batches) for name, total in sums.items()}
+
+
 class EWC(Method):
     name = "ewc"
     Settings = StrengthSettings
@@ -58,7 +76,9 @@ class EWC(Method):
                 parameter.grad.sub_(self.pull[name], alpha=strength)
 
     def end_task(self, sample: Callable[[], Batches]) -> None:
-        for name, fisher in fisher_diagonal(self.model, sample()).items():
+        given = self.config.given
+        estimate = fisher_one_by_one if given.tasks or given.model is not None else fisher_diagonal
+        for name, fisher in estimate(self.model, sample()).items():
             self.fisher[name] = fisher + self.fisher.get(name, 0)
             self.pull[name] = fisher * self.model.get_parameter(name).detach() + self.pull.get(name, 0)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from growkit.recipes.config.shared import setting
+from growkit.recipes.errors import ConfigError
 from growkit.recipes.methods.generators import LATENT, encoder, generator
 from growkit.recipes.methods.teacher import Distilling, StrengthSettings
 from growkit.recipes.training.method import Setup, logits
@@ -41,6 +42,8 @@ class PreDFKD(Distilling):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
+        if not (torch.is_tensor(setup.example) and setup.example.ndim == 4):
+            raise ConfigError("pre-dfkd generates images, and needs a model that takes one tensor of them")
         shape, width = setup.example.shape[1:], self.config.generator_width
         parts = {
             "novel": generator(shape, width),

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from statistics import fmean
 from typing import Any, ClassVar, Literal
 
@@ -18,12 +17,15 @@ from growkit.recipes.training.method import Batches
 
 from growkit.sparse.routed import RoutedSparseGrow
 from growkit.sparse.routed_model import RoutedModel
+from growkit.trace.example import Example
 
 
 class Routed(SparseGrowMethod):
     name = "sparsegrow-routed"
     growths = ("none", "widen", "auto")
-    presets: ClassVar[dict[str, Any]] = {"pretrained": {"lr": 3e-3, "head": "own"}}
+    presets: ClassVar[dict[str, Any]] = {
+        name: {"lr": 3e-3, "head": "own"} for name in ("pretrained", "scratch")
+    }
     has_fixed_predictor = True
     sparse: RoutedSparseGrow
 
@@ -45,8 +47,8 @@ class Routed(SparseGrowMethod):
             **rank,
             **unless_alpha(config, 0.04),
         }
-        if config.preset == "convolutional" and not config.literal:
-            # A convolutional network has far fewer weights to spare than the MLP.
+        if config.preset in ("convolutional", "scratch") and not config.literal:
+            # Other networks have far fewer weights to spare than the MLP.
             usual |= {
                 "threshold_mode": "ramp",
                 **unless_alpha(config, round(1 / max(config.tasks or 4, 4), 4)),
@@ -73,7 +75,8 @@ class Routed(SparseGrowMethod):
         return self.sparse.export()
 
     def task_predictor(self, task: int) -> Callable[[torch.Tensor], torch.Tensor]:
-        return partial(self.predictor().task_logits, task)
+        model = self.predictor()
+        return lambda x: model.run_task(task, Example.of(x))
 
     @torch.no_grad()
     def extra_results(self, tests: Callable[[int], Batches]) -> dict[str, Any]:
@@ -81,10 +84,10 @@ class Routed(SparseGrowMethod):
         assert routes.router is not None
         confusion, right_class = [], []
         for task in range(self.sparse.tasks):
-            batches = tests(task)
+            batches = [(Example.of(x), y) for x, y in tests(task)]
             rows = torch.cat([routes.router.nearest(model.features(x)) for x, _ in batches])
             labels = torch.cat([y for _, y in batches])
-            chosen = torch.cat([model.route(x) for x, _ in batches])
+            chosen = torch.cat([x.call(model.route) for x, _ in batches])
             confusion.append((chosen.bincount(minlength=self.sparse.tasks).double() / len(chosen)).tolist())
             right_class.append((routes.router.classes[rows] == labels).double().mean().item())
         router = {

@@ -37,7 +37,7 @@ class Distilling(Method):
         return weights, {"teacher_steps": self._teacher_growths}
 
     def load_state(self, extras: State, notes: dict[str, Any]) -> None:
-        if weights := section(extras, "teacher", self.setup.example.device):
+        if weights := section(extras, "teacher", self.setup.machine.device):
             self.teacher, self._teacher_growths = self.setup.fresh_model(), notes["teacher_steps"]
             size = sum(tensor.numel() for tensor in weights.values())
             replay(self.teacher, _growths(self.model)[: self._teacher_growths], size)

@@ -29,6 +29,14 @@ _PLOTS: dict[str, list[plots.Plot]] = {
 }
 _INTRODUCTION = """# Results
 
+| you have | use |
+| --- | --- |
+| photos, and a pretrained model | `growkit learn` |
+| tasks that bring new classes, or whose inputs differ | `sparsegrow-routed` |
+| the same, and need one plain network | `sparsegrow-projected` |
+| permission to keep old samples | `der++`, or `joint` if you can keep them all |
+| the paper's method to compare with | `sparsegrow --literal` |
+
 The claims of the SparseGrow paper, *Overcoming Growth-Induced Forgetting with Sparsity in Task-Agnostic
 Continual Learning*, judged by growkit's runs. `growkit reproduce {size}` wrote this page from the files in
 `results/`; [how the runs are made and read](reproducing.md).
@@ -114,7 +122,7 @@ def write_results_page(folder: Path, size: str) -> Path:
     if not found:
         raise RunError(f"{folder / 'results'} has no result files of the {size} experiments")
     titles = {
-        folder / "results.md": r"Results\n\n.*\n?.*Growth-Induced",
+        folder / "results.md": r"Results\n(.*\n){1,10}.*Growth-Induced",
         folder / "results/claims.md": "Evidence",
     }
     titles |= {files[item.key].with_suffix(".md"): re.escape(item.title) for item in experiments(size)}

@@ -12,7 +12,7 @@ from typing import Any
 from growkit.recipes.config.files import parse_versioned, read_json, read_text
 from growkit.recipes.config.shared import INCIDENTAL
 from growkit.recipes.errors import RunError
-from growkit.recipes.training.configuration import completed, used_keys
+from growkit.recipes.training.configuration import completed, methods, used_keys
 
 from growkit.errors import refusing
 
@@ -104,7 +104,9 @@ def _told_apart(labels: list[str], configs: list[dict[str, Any]]) -> list[str]:
 
 
 def _own_settings(config: dict[str, Any]) -> dict[str, Any]:
-    return {key: config[key] for key in used_keys(config["method"]) if key not in (*INCIDENTAL, "seed")}
+    # A method from the user's own file is not at hand, and any of the settings may be its own.
+    keys = used_keys(config["method"]) if config["method"] in methods() else config
+    return {key: config[key] for key in keys if key not in (*INCIDENTAL, "seed")}
 
 
 def _sources(result: Result) -> dict[str, Any]:

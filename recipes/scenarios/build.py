@@ -5,15 +5,16 @@ from dataclasses import replace
 import torch
 from growkit.recipes.checksums import checksum
 from growkit.recipes.config.files import VERSION
-from growkit.recipes.config.shared import Config
+from growkit.recipes.config.shared import DATASETS, Config
 from growkit.recipes.errors import ConfigError, DataError
 from growkit.recipes.images.depth import levels_in
 from growkit.recipes.images.files import listing_as
 from growkit.recipes.images.preprocessing import Preprocessing
 from growkit.recipes.images.reading import read_images
-from growkit.recipes.opening import Start, open_model
+from growkit.recipes.opening import Start, open_for_run
 from growkit.recipes.scenarios.catalog import SCENARIOS
 from growkit.recipes.scenarios.copies import without_copies
+from growkit.recipes.scenarios.datasets import from_datasets
 from growkit.recipes.scenarios.tasks import ImageSet, Scenario, Split, Task
 
 from growkit.apply.tensors import seeded
@@ -29,8 +30,12 @@ def start_of(config: Config) -> Start:
     """What the run's model brings, with a checksum of its weights."""
     if not config.is_pretrained:
         return Start()
-    opened = open_model(config.model, config.architecture)
-    return opened.start.model_copy(update={"checksum": checksum(opened.model.state_dict().values())})
+    opened = open_for_run(config)
+    weights = list(opened.model.state_dict().values())
+    if not config.given.is_trained:
+        # Its first weights belong to the seed, and seeds are averaged.
+        weights = [torch.tensor(weight.shape) for weight in weights]
+    return opened.start.model_copy(update={"checksum": checksum(weights)})
 
 
 def build_scenario(config: Config, start: Start | None = None, version: int = VERSION) -> Scenario:
@@ -39,7 +44,12 @@ def build_scenario(config: Config, start: Start | None = None, version: int = VE
     A run that has begun gives `start`, as its model may be gone, and the `version` that it began with: up to
     version 2 copies were kept, and the checksum was that of all decoded images.
     """
+    if config.scenario == DATASETS and not config.given.tasks:
+        raise DataError("this run is on your own datasets; give those again")
     start = start or start_of(config)
+    if config.scenario == DATASETS:
+        forward = open_for_run(config).model.forward if config.is_pretrained else lambda x: x
+        return from_datasets(config, start, forward)
     with listing_as(version):
         sets, classes = SCENARIOS[config.scenario].read(config)
     data = _checksum(sets)

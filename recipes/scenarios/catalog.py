@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from growkit.recipes.config.shared import Config
+from growkit.recipes.config.shared import DATASETS, Config
 from growkit.recipes.scenarios.domainnet import read_domainnet
 from growkit.recipes.scenarios.folders import read_folders, read_freshstale
 from growkit.recipes.scenarios.standard import read_cifar, read_mnist
@@ -40,4 +40,6 @@ SCENARIOS = {
     "freshstale": Entry(read_freshstale, _PHOTOS),
     "domainnet": Entry(read_domainnet, _PHOTOS),
     "folders": Entry(read_folders, {**_PHOTOS, "batch_size": 32}),
+    # The user's own, which are not read as image sets.
+    DATASETS: Entry(lambda _: ([], []), {"batch_size": 32, "samples": 2000}),
 }

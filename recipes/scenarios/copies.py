@@ -1,5 +1,7 @@
 """Keep a run from being scored on images that it trains on, or twice on one image."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from growkit.recipes.checksums import image_keys
@@ -7,7 +9,9 @@ from growkit.recipes.errors import DataError
 from growkit.recipes.scenarios.tasks import Task
 
 
-def without_copies(tasks: list[Task]) -> tuple[list[Task], dict[str, int | bool]]:
+def without_copies(
+    tasks: list[Task], keys_of: Callable[[torch.Tensor], list[int]] = image_keys
+) -> tuple[list[Task], dict[str, int | bool]]:
     """Drop each training image that has the pixels of any task's test image, and repeats in a test set.
 
     Where a class has no other training image, the test image goes instead. A task whose every class is one
@@ -16,7 +20,7 @@ def without_copies(tasks: list[Task]) -> tuple[list[Task], dict[str, int | bool]
     # Permuted tasks share their images.
     trains = {id(task.unpermuted_train): task.unpermuted_train for task in tasks}
     tests = {id(task.unpermuted_test): task.unpermuted_test for task in tasks}
-    keys = {name: torch.tensor(image_keys(split.images)) for name, split in (trains | tests).items()}
+    keys = {name: torch.tensor(keys_of(split.images)) for name, split in (trains | tests).items()}
     tested = torch.cat([keys[name] for name in tests])
     kept = {}
     for name, split in trains.items():

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
-from growkit.recipes.images.preprocessing import Preprocessing
+from growkit.recipes.images.preprocessing import Pixels, Preprocessing
 from growkit.recipes.opening import Start
+
+if TYPE_CHECKING:
+    from growkit.recipes.scenarios.datasets import Samples
+
+# From some of a split's `images` to a tensor or an `Example` for the model.
+Loader = Callable[[torch.Tensor], Any]
 
 
 @dataclass(frozen=True)
 class Split:
-    # uint8, as (images, channels, height, width). Until a set of files is decoded, each file's hash.
+    # uint8, as (images, channels, height, width). Until a set of files is decoded, each file's hash. For
+    # the user's own datasets, each sample's number.
     images: torch.Tensor
     labels: torch.Tensor
 
@@ -69,8 +78,20 @@ class Scenario:
     # One head serves all tasks; these name its outputs.
     classes: list[str]
     start: Start
-    preprocessing: Preprocessing
+    # What makes the model's inputs of a split's `images`.
+    source: Preprocessing | Samples
     # Of the data, so that a run is never continued or scored on other images unawares.
     checksum: int
     # What result.json says of images that were copies.
     remarks: dict[str, int | bool]
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        return self.source if isinstance(self.source, Preprocessing) else None
+
+    def loader(
+        self, device: torch.device | str = "cpu", layout: torch.memory_format = torch.contiguous_format
+    ) -> Loader:
+        if isinstance(self.source, Preprocessing):
+            return Pixels(self.source, device, layout)
+        return partial(self.source.inputs, device=device)

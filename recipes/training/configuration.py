@@ -17,7 +17,11 @@ from pydantic import ValidationError
 from growkit.options import explain, unknown
 
 # What a preset sets for every method. A method's own `presets` and `defaults` add to it.
-_PRESETS = {"pretrained": {"pixels": "model", "optimizer": "adam", "lr": 1e-3, "epochs": 3, "head": "seen"}}
+_ADAM = {"optimizer": "adam", "lr": 1e-3}
+_PRESETS = {
+    "pretrained": {**_ADAM, "pixels": "model", "epochs": 3, "head": "seen"},
+    "scratch": {**_ADAM, "epochs": 10},
+}
 
 
 def methods() -> dict[str, type[Method]]:
@@ -43,6 +47,12 @@ def used_keys(method: str) -> list[str]:
     """The settings that bear on a run of this method."""
     kind = methods()[method].Settings if method in methods() else config_class()
     return [field.alias or name for name, field in kind.model_fields.items()]
+
+
+def keys_to_store(method: str) -> set[str]:
+    """The settings of this method and of growkit's own. Those of others would need their files to be read."""
+    own = [name for name, kind in methods().items() if kind.__module__.startswith("growkit.")]
+    return {key for name in (*own, method) for key in used_keys(name)}
 
 
 def completed(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,14 +89,16 @@ def validated(kind: type[Config], settings: Mapping[str, Any]) -> Config:
 
 def changed(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
     """A stored run's settings, but for those given."""
-    config = validated(config_class(), completed(stored) | _given(settings))
-    for what, name, known in (("scenario", config.scenario, SCENARIOS), ("method", config.method, methods())):
-        if name not in known:
-            raise ConfigError(unknown(what, name, known))
+    merged = completed(stored) | _given(settings)
+    if isinstance(method := merged.get("method"), str) and method not in methods():
+        raise ConfigError(f"{unknown('method', method, methods())}, or give your own as file.py:Class")
+    config = validated(config_class(), merged)
+    if config.scenario not in SCENARIOS:
+        raise ConfigError(unknown("scenario", config.scenario, SCENARIOS))
     return config
 
 
-def resolve(settings: Mapping[str, Any]) -> Config:
+def resolve(settings: Mapping[str, Any], is_trained: bool = True) -> Config:
     """Complete the user's settings with the defaults of the scenario, the method and the preset."""
     given, kind = _given(settings), config_class()
     if "scenario" not in given:
@@ -94,6 +106,7 @@ def resolve(settings: Mapping[str, Any]) -> Config:
     config = changed(validated(kind, given).stored(), {})
     scenario, method = SCENARIOS[config.scenario], methods()[config.method]
     usual = scenario.defaults | OWN_MODELS.get((scenario.defaults | given).get("model", config.model), {})
+    usual |= {} if is_trained else {"preset": "scratch"}
     config = validated(kind, usual | given)
     usual |= method.defaults(config) | _PRESETS.get(config.preset, {}) | method.presets.get(config.preset, {})
     if given.get("growth") in ("none", "auto"):

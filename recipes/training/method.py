@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 from growkit.recipes.config.shared import Config
-from growkit.recipes.images.preprocessing import Pixels
-from growkit.recipes.scenarios.tasks import Scenario, Split
+from growkit.recipes.errors import ConfigError
+from growkit.recipes.scenarios.tasks import Loader, Scenario, Split
 from growkit.recipes.training.augmentation import augmented
 from growkit.recipes.training.loop import Learner
 from growkit.recipes.training.machine import Machine
@@ -17,8 +17,10 @@ from torch import nn
 from growkit.api.grow import expand, report
 from growkit.reporting.report import Report
 from growkit.sparse.state import State, section
+from growkit.trace.example import Example
 
-Batches = list[tuple[torch.Tensor, torch.Tensor]]
+# Inputs are a tensor or an `Example`, and labels class numbers.
+Batches = list[tuple[Any, torch.Tensor]]
 REGISTERED: dict[str, type["Method"]] = {}
 
 
@@ -28,17 +30,18 @@ class Setup:
     scenario: Scenario
     model: nn.Module
     machine: Machine
-    pixels: Pixels
+    pixels: Loader
     # A few inputs, for their shape and device.
-    example: torch.Tensor
+    example: Any
     # The model as it was before any training or growth.
     fresh_model: Callable[[], nn.Module]
     # Whether the model has a checkpoint's weights, and `load_state` follows.
     resumes: bool = False
 
 
-def logits(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    output = model(x)
+def logits(model: nn.Module, x: Any) -> torch.Tensor:
+    """Call the model on a tensor or an `Example`, and take the logits from its result."""
+    output = x.call(model) if isinstance(x, Example) else model(x)
     return getattr(output, "logits", output)
 
 
@@ -65,6 +68,8 @@ class Method(Learner):
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
+            if (taken := REGISTERED.get(cls.name)) and taken.__module__.startswith("growkit."):
+                raise ConfigError(f"growkit has a method {cls.name!r} already; give yours another name")
             REGISTERED[cls.name] = cls
 
     @classmethod
@@ -88,7 +93,7 @@ class Method(Learner):
     def begin_epoch(self, task: int, epoch: int | None, steps: int) -> None:
         """Prepare for an epoch. `steps` counts the whole task or, if `epoch` is None, the warm-up."""
 
-    def inputs(self, images: torch.Tensor) -> torch.Tensor:
+    def inputs(self, images: torch.Tensor) -> Any:
         return self.setup.pixels(augmented(images, self.config.augment))
 
     def losses(self, images: torch.Tensor, labels: torch.Tensor) -> Iterator[torch.Tensor]:

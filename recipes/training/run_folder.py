@@ -13,7 +13,7 @@ from growkit.recipes.errors import ConfigError, RunError
 from growkit.recipes.opening import Start
 from growkit.recipes.scenarios.build import build_scenario, start_of
 from growkit.recipes.scenarios.tasks import Scenario
-from growkit.recipes.training.configuration import changed, used_keys
+from growkit.recipes.training.configuration import changed, keys_to_store, used_keys
 
 from growkit.errors import refusing, some
 from growkit.store.files import claimed
@@ -136,5 +136,6 @@ class RunFolder:
 
 def _with_paths(config: Config, shorten: Callable[[str], str]) -> dict[str, Any]:
     """The settings, with each absolute path shortened."""
-    stored = config.stored()
+    kept = keys_to_store(config.method)
+    stored = {key: value for key, value in config.stored().items() if key in kept}
     return stored | {key: shorten(stored[key]) for key in _PATHS if os.path.isabs(stored[key] or "")}

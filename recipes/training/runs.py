@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from growkit.recipes.config.files import read_json
 from growkit.recipes.config.shared import Config
-from growkit.recipes.errors import DataError, naming_lack_of_memory
-from growkit.recipes.images.preprocessing import Pixels
-from growkit.recipes.opening import open_model
+from growkit.recipes.errors import DataError, RunError, naming_lack_of_memory
+from growkit.recipes.opening import names_factory, open_for_run
 from growkit.recipes.training.configuration import changed, resolve
+from growkit.recipes.training.given import method_named, split_given
 from growkit.recipes.training.machine import machine_for
 from growkit.recipes.training.run_folder import RunFolder
 from growkit.recipes.training.trainer import Trainer
@@ -21,23 +21,34 @@ from growkit.progress import Listener
 
 
 def run(
-    scenario: str, out: str | os.PathLike[str], *, resume: bool = False, **settings: Any
+    scenario: Any, out: str | os.PathLike[str], *, resume: bool = False, **settings: Any
 ) -> dict[str, Any]:
-    """What `growkit run` does, with its flags as keywords. Returns what it writes to result.json."""
+    """Do what `growkit run` does, with its flags as keywords, and return what it writes to result.json.
+
+    `scenario` may be a list with a pair (train_set, test_set) of Datasets for each task, which a `collate_fn`
+    may go with. `model` may be a module, which is left as it is, or a function that makes one, and
+    `method` a subclass of `Method`.
+    """
     return execute(configure({"scenario": scenario, **settings}, Path(out), resume), Path(out), resume)
 
 
-def configure(settings: dict[str, Any], out: Path, resume: bool) -> Config:
+def configure(settings: dict[str, Any], out: Path | None, resume: bool) -> Config:
     """Complete the settings. A resumed run keeps the defaults that it began with, whatever today's are."""
-    folder = RunFolder(out)
-    if resume and (folder.settings.exists() or not settings.get("scenario")):
-        return changed(folder.stored()[0].stored(), settings)
-    config = resolve(settings)
-    if config.is_pretrained and settings.get("image_size") is None:
+    settings = settings | {"method": method_named(settings.get("method"))}
+    if out and resume and (RunFolder(out).settings.exists() or not settings.get("scenario")):
+        stored = RunFolder(out).stored()[0]
+        for key in ("model", "architecture"):
+            if names_factory(name := getattr(stored, key) or "") and settings.get(key) is None:
+                raise RunError(f"this run takes code from {name}; to run that, give it as --{key} again")
+        plain, given = split_given(settings, stored.seed)
+        return changed(stored.stored(), plain | {"tasks": settings.get("tasks")}).with_given(given)
+    plain, given = split_given(settings, seed if type(seed := settings.get("seed")) is int else 0)
+    config = resolve(plain, given.is_trained).with_given(given)
+    if config.is_pretrained and not given.tasks and settings.get("image_size") is None:
         # The model of an earlier run goes on with images of that run's size.
-        start = open_model(config.model, config.architecture).start
+        start = open_for_run(config).start
         if start.classes and start.preprocessing:
-            return resolve(settings | {"image_size": start.preprocessing.size})
+            return resolve(plain | {"image_size": start.preprocessing.size}).with_given(given)
     return config
 
 
@@ -86,5 +97,5 @@ def load_test_sets(
     folder = RunFolder(Path(run_dir))
     config = changed(folder.stored()[0].stored(), {"data_dir": data_dir and os.fspath(data_dir)})
     scenario = folder.scenario(config)
-    pixels = Pixels(scenario.preprocessing)
+    pixels = scenario.loader()
     return [(pixels(task.test.images), task.test.labels) for task in scenario.tasks]

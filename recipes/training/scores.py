@@ -7,13 +7,13 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from growkit.recipes.images.preprocessing import Pixels
-from growkit.recipes.scenarios.tasks import Split
+from growkit.recipes.scenarios.tasks import Loader, Split
 from growkit.recipes.training.method import Method, logits
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from growkit.apply.tensors import seeded
+from growkit.trace.example import Example
 
 
 class _BatchStatistics(TorchFunctionMode):
@@ -34,12 +34,12 @@ def sampled(split: Split, count: int, every_class: bool = False) -> Split:
     return split[torch.cat([rows, *((split.labels == label).nonzero()[0] for label in sorted(missing))])]
 
 
-def batches(split: Split, pixels: Pixels, size: int = 256) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def batches(split: Split, pixels: Loader, size: int = 256) -> Iterator[tuple[Any, torch.Tensor]]:
     count = math.ceil(len(split) / size)
     for x, y in zip(
         map(pixels, split.images.tensor_split(count)), split.labels.tensor_split(count), strict=True
     ):
-        yield x, y.to(x.device)
+        yield x, y.to(Example.of(x).tensors()[0].device)
 
 
 def accuracy(outputs: torch.Tensor, labels: torch.Tensor, classes: torch.Tensor | None = None) -> float:
@@ -76,6 +76,7 @@ class Scorer:
         """The logits and the labels. In the mode "batch", BatchNorm uses the statistics of test batches."""
         # Convolutions run best on small batches, and a routed model on large ones.
         size = 256 if any(isinstance(m, nn.Conv2d) for m in model.eval().modules()) else 5000
+        size = size if self.method.setup.scenario.preprocessing else 4 * self.config.batch_size
         if mode == "batch":
             split, size = sampled(split, len(split)), self.config.batch_size
         with _BatchStatistics() if mode == "batch" else nullcontext():

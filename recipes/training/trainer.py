@@ -17,7 +17,6 @@ import torch
 from growkit.recipes.config.files import VERSION
 from growkit.recipes.config.shared import Config
 from growkit.recipes.errors import DivergedError, RunError
-from growkit.recipes.images.preprocessing import Pixels
 from growkit.recipes.opening import Start
 from growkit.recipes.scenarios.tasks import Scenario, Split
 from growkit.recipes.training.configuration import methods
@@ -47,12 +46,14 @@ class Trainer:
         self, config: Config, scenario: Scenario, machine: Machine, checkpoint: Path | None = None
     ) -> None:
         """Starts from `checkpoint` if that exists, and writes it after each epoch."""
+        torch.manual_seed(config.seed)
         images = scenario.tasks[0].unpermuted_train.images[:2]
-        model = build_network(config, Pixels(scenario.preprocessing)(images), scenario)
+        self._build = partial(build_network, config, scenario.loader()(images), scenario)
+        model = self._build()
         if config.channels_last and takes_channels_last(model, machine.device):
             machine = replace(machine, layout=torch.channels_last)
         self.config, self.scenario, self.machine, self.checkpoint = config, scenario, machine, checkpoint
-        self.pixels = Pixels(scenario.preprocessing, machine.device, machine.layout)
+        self.pixels = scenario.loader(machine.device, machine.layout)
         self.example, self.model = self.pixels(images), self._placed(model)
         self.budget = config.max_parameters or _AUTO_BUDGET * self._size()
         self.record: dict[str, Any] = {"position": 0, "seconds": 0.0, "epochs": [], "growth": []}
@@ -73,7 +74,7 @@ class Trainer:
         return model
 
     def _fresh_model(self) -> nn.Module:
-        return self._placed(build_network(self.config, self.example.cpu(), self.scenario))
+        return self._placed(self._build())
 
     def _make_method(self, resumes: bool) -> Method:
         torch.manual_seed(self.config.seed)
@@ -134,7 +135,8 @@ class Trainer:
 
     def _sample(self, task: int, count: int) -> Batches:
         chosen = sampled(self._training_data(task), count, self.method.needs_every_class)
-        return list(batches(chosen, self.pixels))
+        size = 256 if self.scenario.preprocessing else self.config.batch_size
+        return list(batches(chosen, self.pixels, size))
 
     def _probe(self, task: int) -> list[float]:
         return self.scorer.probe(task, len(self.record["accuracy"][self.scorer.modes[0]]))

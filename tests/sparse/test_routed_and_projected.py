@@ -90,9 +90,8 @@ def test_what_would_break_a_route_is_refused():
         sparse.end_task()
     train(sparse, task(0))
     sparse.end_task([task(0)])
-    for options in ({"strategy": "depth"}, {"outputs": 2}):
-        with pytest.raises(growkit.GrowkitError, match="hidden layers only"):
-            sparse.expand(task(0)[0], **options)
+    with pytest.raises(growkit.GrowkitError, match="and its head only"):
+        sparse.expand(task(0)[0], strategy="depth")
 
 
 def drift(kind, make, softness, grows=False):

@@ -1,7 +1,7 @@
 """What a sparse step asks of the device: few operations, and no value."""
 
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -73,11 +73,7 @@ def test_more_layers_add_no_operations_and_none_waits(settings):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [
-        (growkit.SparseGrow, SETTINGS[2]),
-        (growkit.RoutedSparseGrow, SETTINGS[3]),
-        (growkit.ProjectedSparseGrow, {}),
-    ],
+    [*product((growkit.SparseGrow, growkit.RoutedSparseGrow), SETTINGS), (growkit.ProjectedSparseGrow, {})],
 )
 def test_a_step_of_a_resnet_has_few_more_operations_than_a_dense_one(kind, settings):
     x = torch.randn(4, 1, 8, 8)

@@ -114,15 +114,6 @@ def test_a_unit_that_was_pruned_whole_comes_back():
     assert model[2].weight[:, :4].any()
 
 
-def test_a_task_shorter_than_the_ramp_is_cut_with_a_warning():
-    model = network()
-    sparse = growkit.SparseGrow(model, sgd(model), density=0.25)
-    train(sparse, task(0), 3)
-    with pytest.warns(UserWarning, match="lower ramp_steps"):
-        sparse.end_task()
-    assert sparse.free()["2.weight"] == 0.75
-
-
 def thresholds_after(step):
     torch.manual_seed(0)
     model, (x, y) = network(), task(0)
