@@ -1,4 +1,7 @@
-"""The time and memory of whole growths, each beside a plain baseline. Needs 20 GB in the scratch folder."""
+"""The time and memory of whole growths, each beside a plain baseline.
+
+`shards` needs 14 GB in the scratch folder. With TMPDIR=/dev/shm, no disk hides the work.
+"""
 
 import argparse
 import json
@@ -8,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -25,7 +29,8 @@ with torch.no_grad():
 save_file(model.state_dict(), "copy.safetensors")
 """
 REWRITE = """
-import os, pathlib
+import os, pathlib, torch, transformers
+transformers.LlamaForCausalLM
 from safetensors.torch import load_file, save_file
 os.mkdir("new")
 for shard in sorted(pathlib.Path("old").glob("*.safetensors")):
@@ -48,9 +53,15 @@ config = transformers.LlamaConfig(
     hidden_size=1024, intermediate_size=2816, num_hidden_layers=24, num_attention_heads=16, vocab_size=16000
 )
 model = transformers.LlamaForCausalLM._from_config(config, dtype=torch.{})
-growkit.expand(model, torch.randint(100, (1, 8)), 64, inplace=True)
+growkit.grow(model, torch.randint(100, (1, 8)), growkit.{}, inplace=True)
 print(sum(parameter.nbytes for parameter in model.parameters()))
 """
+ON_META = """
+import torch, transformers
+with torch.device("meta"):
+    transformers.LlamaForCausalLM(transformers.LlamaConfig.from_pretrained("."))
+"""
+SOURCE, TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M"
 
 
 def python(code: str, folder: Path) -> list[str]:
@@ -109,35 +120,60 @@ def write_llama(
     os.sync()
 
 
-def shards(folder: Path) -> None:
-    write_llama(folder / "old")
-    sizes = [shard.stat().st_size for shard in (folder / "old").glob("*.safetensors")]
-    tasks = {
-        "plain": REWRITE,
-        "expand": PEAK.format(COMMAND.format(["expand", "old", "-n", "64", "-o", "new"])),
-    }
-    times: dict[str, float] = {}
+def timed(tasks: dict[str, str], folder: Path) -> tuple[dict[str, float], dict[str, list[str]]]:
+    """Run each program twice, in turns. Return the shorter times, and what they printed."""
+    times, printed = {}, {}
     for name, code in [*tasks.items()] * 2:
         start = time.perf_counter()
-        printed = python(code, folder)
+        printed[name] = python(code, folder)
         times[name] = min(time.perf_counter() - start, times.get(name, float("inf")))
-        shutil.rmtree(folder / "new")
-    print(*printed[:-1], sep="\n")
-    print(f"Shards: {sum(sizes) / 1e9:.2f} GB, the largest {max(sizes) / 1e9:.2f} GB")
-    print(
-        f"Peak above the imports: {int(printed[-1]) / 1e9:.2f} GB: {int(printed[-1]) / max(sizes):.2f} shards"
-    )
-    print("Time:", compared(times))
+        shutil.rmtree(folder / "new", ignore_errors=True)
+    return times, printed
+
+
+def shards(folder: Path) -> None:
+    growths = ("--blocks=2", "--channels=64")
+    tasks = {flag: PEAK.format(COMMAND.format(["expand", "old", flag, "-o", "new"])) for flag in growths}
+    for layers, count in ((13, 5), (28, 10)):
+        write_llama(folder / "old", layers, shards=count)
+        sizes = [shard.stat().st_size for shard in (folder / "old").glob("*.safetensors")]
+        print(f"{sum(sizes) / 1e9:.2f} GB, in shards of up to {max(sizes) / 1e9:.2f} GB")
+        times, printed = timed({"plain": REWRITE, **tasks}, folder)
+        for flag in growths:
+            peak = int(printed[flag][-1])
+            memory = f"peak above the imports {peak / 1e9:.2f} GB: {peak / max(sizes):.2f} shards"
+            print(flag, f"{compared(times | {'expand': times[flag]})}; {memory}", flush=True)
+        shutil.rmtree(folder / "old")
+
+
+def dry_run(folder: Path) -> None:
+    import transformers
+
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    transformers.LlamaConfig(**sizes, **heads, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    growths = ("--blocks=8", "--channels=1024")
+    tasks = {flag: COMMAND.format(["expand", "config.json", flag, "--dry-run"]) for flag in growths}
+    times, _ = timed({"plain": ON_META, **tasks}, folder)
+    for flag in growths:
+        print(flag, compared(times | {"expand": times[flag]}))
+
+
+def like(folder: Path) -> None:
+    printed = python(PEAK.format(COMMAND.format(["expand", SOURCE, "--like", TARGET, "-o", "new"])), folder)
+    # The result is in bfloat16.
+    peak, size = int(printed[-1]), 2 * (folder / "new" / "model.safetensors").stat().st_size
+    print(f"Peak {peak / 1e9:.2f} GB, the result in float32 {size / 1e9:.2f} GB: {peak / size:.2f}")
 
 
 def in_place(folder: Path) -> None:
-    for dtype in ("float32", "bfloat16"):
-        grown, peak = map(int, python(PEAK.format(IN_PLACE.format(dtype)), folder))
-        print(f"{dtype}: peak {peak / 1e9:.2f} GB, grown model {grown / 1e9:.2f} GB: {peak / grown:.2f}")
+    for step, dtype in product(("Widen(channels=64)", "Deepen(blocks=6)"), ("float32", "bfloat16")):
+        grown, peak = map(int, python(PEAK.format(IN_PLACE.format(dtype, step)), folder))
+        print(f"{step}, {dtype}: peak {peak / 1e9:.2f} GB, result {grown / 1e9:.2f} GB: {peak / grown:.2f}")
 
 
 if __name__ == "__main__":
-    parts = {"resnet": resnet, "shards": shards, "in-place": in_place}
+    parts = {"resnet": resnet, "shards": shards, "in-place": in_place, "dry-run": dry_run, "like": like}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 """Grow a checkpoint from file to file."""
 
+import math
 import os
 import re
 import warnings
@@ -13,7 +14,7 @@ from torch import nn
 
 from growkit.api.training_state import TrainingState
 from growkit.errors import CheckpointError, some
-from growkit.integrations import diffusers, sentence_transformers
+from growkit.integrations import diffusers, hub, sentence_transformers
 from growkit.integrations.labels import class_count, class_names
 from growkit.integrations.training_checkpoints import trainer_optimizer
 from growkit.integrations.transformers import (
@@ -31,14 +32,16 @@ from growkit.reporting.report import Report
 from growkit.sources import distributed, naming, saving, sharded
 from growkit.sources.companions import copy_companions
 from growkit.sources.differences import are_built_alike
+from growkit.sources.examples import example_for
 from growkit.sources.locating import files_of, settings_beside
 from growkit.sources.opening import Source, open_source
-from growkit.sources.shapes import refuse_early
+from growkit.sources.shapes import refuse_early, stand_in_for_dry_run
 from growkit.sources.stock import has_stock_folder, stock_loader
 from growkit.sources.unused import after_growth
 from growkit.steps import Step
 from growkit.store.files import as_private_as, atomic, claimed, is_pickle, is_safetensors
 from growkit.trace.example import Examples
+from growkit.trace.lazy import shapes_only
 from growkit.trace.tensors import is_lazy, load_lazy, named_tensors, swap_tensors
 
 
@@ -77,6 +80,8 @@ def _expand(
 ) -> Result:
     if output is not None and not dry_run:
         _check_output(output, Path(name), force)
+    if dry_run and model is None and (stand_in := stand_in_for_dry_run(name)):
+        return _plan_only(stand_in, name, steps, output, shapes, dtype)
     if model is None:
         refuse_early(name, steps)
     # A Trainer's state is as large as the model, and has to be in memory.
@@ -153,6 +158,26 @@ def _expand(
         stock_loader(core, output) if is_native else _loader(source, output, model),
         size,
     )
+
+
+def _plan_only(
+    model: nn.Module,
+    name: str,
+    steps: Sequence[Step],
+    output: Path | None,
+    shapes: Sequence[Sequence[int]],
+    dtype: str | None,
+) -> Result:
+    """Do a dry run on a model without weights."""
+    folder = Path(name).parent if Path(name).is_file() else Path(name)
+    folder = folder if folder.is_dir() else hub.download(name, weights=False)
+    steps = [step.for_source(folder) for step in steps]
+    with shapes_only():
+        examples = Examples.of(example_for(model, shapes))
+        report = prepare(model, steps, examples, inplace=True, checks_rounding=False).report
+    report.difference, report.new_token_probability, report.expert_shares = math.nan, None, {}
+    itemsize = getattr(torch, dtype).itemsize if dtype else next(model.parameters()).itemsize
+    return Result(report, output or _beside(name, is_folder=True), "", report.parameters_after * itemsize)
 
 
 def _loader(source: Source, output: Path, model: str | None) -> str:

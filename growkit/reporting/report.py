@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +36,7 @@ class Report:
     groups: list[GroupChange]
     parameters_before: int
     parameters_after: int
-    # The largest change of an output, relative to its scale, in float32 or better.
+    # The largest change of an output, relative to its scale, in float32 or better. NaN if it was not run.
     difference: float
     # The same once the new weights are rounded to a 16-bit dtype, if the model has one.
     stored_difference: float | None = None
@@ -87,7 +88,10 @@ class Report:
         if self.active_parameters is not None:
             yield Text(f"Active for each token: {self.active_parameters:,}")
         verdict = "exact" if self.is_exact else f"not exact: {self.init} init changes the function"
-        yield Text(f"Output difference: {self.difference:.1e} of the output's scale ({verdict})")
+        if math.isnan(self.difference):
+            yield Text("Not verified, since no weight was read: a real run may hold more")
+        else:
+            yield Text(f"Output difference: {self.difference:.1e} of the output's scale ({verdict})")
         if self.stored_difference is not None:
             yield Text(f"After rounding to the stored dtype: {self.stored_difference:.1e}")
         if (taken := self.new_token_probability) is not None:

@@ -216,9 +216,11 @@ def edits_to_grown_parts(model: nn.Module, changes: Sequence[Change]) -> Edits:
 
 def are_built_alike(model: nn.Module, rebuilt: nn.Module) -> bool:
     """Whether two models are known to compute the same if they have the same weights."""
-    return type(model) is type(rebuilt) and not (
-        any(other_layers(model, rebuilt)) or other_settings(model, rebuilt) or any(doubts(model, rebuilt))
-    )
+    if type(model) is not type(rebuilt) or any(other_layers(model, rebuilt)):
+        return False
+    # A config names the version that wrote it, and may have a section for transformers.js.
+    found = (*other_settings(model, rebuilt), *doubts(model, rebuilt))
+    return all(path.endswith(("transformers_version", "transformers.js_config")) for path in found)
 
 
 def has_code(model: nn.Module, doubts: list[str]) -> bool:

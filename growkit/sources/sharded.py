@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from growkit.errors import Attempt, CheckpointError, refusing
+from growkit.integrations.targets import without_weights
 from growkit.integrations.transformers import fits_config, offline, quietly, write_generation_config
 from growkit.integrations.transformers_folders import ADAPTER_CONFIG, finish_config, folder_class, is_expected
 from growkit.integrations.transformers_layout import layout_like
@@ -59,22 +60,17 @@ def _places(weights: Path) -> dict[str, StoredTensor]:
     return places
 
 
-def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-
 def open_lazily(weights: Path, trust_remote_code: bool | None = None) -> Pretrained:
     """Build the model of the folder's config, with lazy tensors for its weight matrices."""
     places, settings, folder = _places(weights), settings_beside(weights), weights.parent
     if find(folder, ADAPTER_CONFIG):
         raise NeedsMemory("an adapter has to be merged into them")
-    hook = nn.modules.module.register_module_parameter_registration_hook
-    on_disk = {key: stored().to("meta") for key, stored in places.items()}
+    on_disk = {key: torch.empty(at.shape, dtype=at.dtype, device="meta") for key, at in places.items()}
     check_growable(on_disk, weights)
     with quietly(), refusing(CheckpointError, f"transformers can't load {folder}"), torch.random.fork_rng([]):
         kind, config = folder_class(settings, folder, places.keys(), trust_remote_code)
         attempt = Attempt("building the model without its weights")
-        with attempt, offline(), within(on_disk), hook(_without_memory):
+        with attempt, offline(), within(on_disk), without_weights():
             model = kind(config).eval()
     if attempt.error:
         raise NeedsMemory(f"the model can't be built without its weights ({attempt.error})")
@@ -98,6 +94,9 @@ def open_lazily(weights: Path, trust_remote_code: bool | None = None) -> Pretrai
     unused = find_unused(model, tensors, others, folder)
     parts = {key: [tensors[part] for part in layout[key]] for key in state if first[key] == key}
     swap_tensors(model, {key: joined(each, state[key].shape) for key, each in parts.items()})
+    for parameter in model.parameters():
+        if isinstance(parameter, LazyTensor):
+            parameter.products = {}
     read_generation_config(model, folder, settings)
     History(describe(model, History()), confirmed=True, new=read_sidecar(folder)).attach(model)
     return Pretrained(model, unused, [])

@@ -24,7 +24,7 @@ from growkit.steps._step import Step
 from growkit.torch_private import gradient_hooks
 from growkit.trace.example import Example, Examples
 from growkit.trace.explore import trace_model
-from growkit.trace.lazy import LazyTensor
+from growkit.trace.lazy import LazyTensor, is_shapes_only
 from growkit.trace.restore import restoring
 from growkit.trace.tensors import count_parameters, named_tensors
 from growkit.verify.difference import difference
@@ -138,7 +138,8 @@ class Trial:
         """Measure how far the plan moves the outputs. It is infinite if the grown model does not run."""
         announce("Verifying the growth")
         with self.installed(plan, tensors) as grown, Attempt("the grown model") as attempt:
-            found = self.reference.difference(grown, [plan.change], (watchers or {}).get)
+            watching = (watchers if watchers and not is_shapes_only() else {}).get
+            found = self.reference.difference(grown, [plan.change], watching)
             self.failure = f"the output changes by {found:.1e} of its scale"
             return found
         self.failure = f"the grown model fails with {attempt.error}"

@@ -1,6 +1,7 @@
 """Tensors that stay in a safetensors file until they are used."""
 
 import json
+import mmap
 import os
 import zlib
 from dataclasses import dataclass
@@ -19,14 +20,22 @@ class StoredTensor:
     """Call it for the values: a view of the file, whose pages leave memory with it."""
 
     file: Path
-    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
     # Where its bytes are in the file.
     start: int
     size: int
 
     def __call__(self) -> torch.Tensor:
-        with safe_open(self.file, "pt") as opened:
-            return opened.get_tensor(self.key)
+        # safetensors would parse the whole header again for each tensor.
+        if not self.size:
+            return torch.empty(self.shape, dtype=self.dtype)
+        margin = self.start % mmap.ALLOCATIONGRANULARITY
+        with self.file.open("rb") as file:
+            pages = mmap.mmap(
+                file.fileno(), margin + self.size, access=mmap.ACCESS_COPY, offset=self.start - margin
+            )
+        return torch.frombuffer(pages, dtype=self.dtype, offset=margin).view(self.shape)
 
     def append_to(self, target: BinaryIO) -> None:
         """Have the kernel copy the bytes, which some file systems do by sharing them. Else write them."""
@@ -51,8 +60,11 @@ def tensors_in(file: Path) -> dict[str, StoredTensor]:
         length = int.from_bytes(opened.read(8), "little")
         header = json.loads(opened.read(length))
     spans = {key: entry["data_offsets"] for key, entry in header.items() if key != "__metadata__"}
+    with safe_open(file, "pt") as tensors:
+        views = {key: tensors.get_tensor(key) for key in spans}
     return {
-        key: StoredTensor(file, key, 8 + length + start, end - start) for key, (start, end) in spans.items()
+        key: StoredTensor(file, tuple(views[key].shape), views[key].dtype, 8 + length + start, end - start)
+        for key, (start, end) in spans.items()
     }
 
 

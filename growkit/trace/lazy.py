@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy
@@ -18,18 +20,35 @@ from growkit.trace.operations import operation_name
 LARGE = 2**16
 # A block of this many entries stays in the processor's cache between its conversion and its use.
 _BLOCK = 2**19
+# A weight keeps its products with this many inputs.
+_PRODUCTS = 4
 _DESCRIBING = frozenset(
     """
     shape size dim ndim numel len dtype device layout itemsize hash requires_grad is_floating_point
     is_complex is_cuda is_meta is_leaf is_nested
     """.split()  # noqa: SIM905
 )
+_is_shapes_only: ContextVar[bool] = ContextVar("is_shapes_only", default=False)
+is_shapes_only = _is_shapes_only.get
+
+
+@contextmanager
+def shapes_only() -> Iterator[None]:
+    """Inside, no lazy tensor is made, and whatever uses one gets zeros. So only shapes mean anything."""
+    token = _is_shapes_only.set(True)
+    try:
+        yield
+    finally:
+        _is_shapes_only.reset(token)
 
 
 class LazyTensor(torch.Tensor):
     """A tensor with a shape, dtype and device, whose values `make` produces at each use, in any dtype."""
 
     make: Callable[[], torch.Tensor]
+    # For a weight that never changes: its products so far, by a hash of the input. A deepened model gives its
+    # old layers the inputs that they had, so it is verified without reading their weights again.
+    products: dict[Any, torch.Tensor] | None = None
 
     @staticmethod
     def of(
@@ -40,7 +59,7 @@ class LazyTensor(torch.Tensor):
         return lazy
 
     def load(self) -> torch.Tensor:
-        return self.make().to(self.dtype)
+        return narrowest(self).to(self.dtype)
 
     def load_last(self) -> torch.Tensor:
         """Make the values for the last time: whatever they were made from can then be freed."""
@@ -68,7 +87,7 @@ class LazyTensor(torch.Tensor):
             change(values := make())
             return values
 
-        self.make = changed
+        self.make, self.products = changed, None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -113,11 +132,15 @@ def _cast(tensor: LazyTensor, dtype: torch.dtype) -> LazyTensor:
     if dtype == tensor.dtype:
         return tensor
     # Going up from a dtype that rounded the values must not bring the lost digits back.
-    return LazyTensor.of(tensor.shape, dtype, tensor.device, lambda: narrowest(tensor))
+    cast = LazyTensor.of(tensor.shape, dtype, tensor.device, lambda: narrowest(tensor))
+    cast.products = tensor.products if dtype.itemsize > tensor.itemsize else None
+    return cast
 
 
 def narrowest(tensor: LazyTensor) -> torch.Tensor:
     """Make a lazy tensor's values in the smallest dtype that loses nothing of them."""
+    if is_shapes_only():
+        return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
     values = tensor.make()
     return (
         values if torch.promote_types(values.dtype, tensor.dtype) == tensor.dtype else values.to(tensor.dtype)
@@ -127,6 +150,21 @@ def narrowest(tensor: LazyTensor) -> torch.Tensor:
 def _linear(x: torch.Tensor, weight: LazyTensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if not x.numel():
         return x.new_zeros(*x.shape[:-1], len(weight))
+    if is_shapes_only():
+        return (x[..., :1] * 0).expand(*x.shape[:-1], len(weight)).contiguous()
+    if weight.products is None or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
+        return _product(x, weight, bias)
+    key = x.shape, hashlib.sha1(x.detach().contiguous().numpy(), usedforsecurity=False).digest()
+    if key not in weight.products:
+        if len(weight.products) == _PRODUCTS:
+            weight.products.popitem()
+        weight.products[key] = _product(x.detach(), weight, None)
+    # No gradient is taken through weights on disk, but its way is followed.
+    result = weight.products[key] + x[..., :1] * 0
+    return result if bias is None else result + bias
+
+
+def _product(x: torch.Tensor, weight: LazyTensor, bias: torch.Tensor | None) -> torch.Tensor:
     values = narrowest(weight)
     if values.dtype == weight.dtype:
         return nn.functional.linear(x, values, bias)

@@ -14,6 +14,7 @@ import growkit
 from growkit import Deepen, Widen
 from growkit.api.checkpoint import expand_source
 from growkit.api.compare import compare_sources
+from growkit.apply.tensors import _Filler
 from growkit.progress import listening
 
 IDS = torch.arange(3, 15).view(2, 6)
@@ -233,6 +234,29 @@ def test_a_fault_in_a_streamed_folder_is_caught(fault, tmp_path, monkeypatch):
     with pytest.raises(growkit.GrowkitError, match=r"output changes|read back"):
         grown(tmp_path / "old", Deepen(blocks=1))
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_fault_in_a_fill_is_caught_in_a_streamed_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("growkit.sources.sharded.STREAMED_BYTES", 0)
+    qwen().save_pretrained(tmp_path / "old")
+    monkeypatch.setattr("growkit.steps._deepen_plan._filled", lambda old, _: torch.randn(old.shape))
+    monkeypatch.setattr(_Filler, "fill", lambda self, *_: self.new.normal_())
+    for step in (Deepen(blocks=1), Widen(channels=8)):
+        with pytest.raises(growkit.GrowkitError, match=r"output changes|failed verification"):
+            grown(tmp_path / "old", step)
+    assert [path.name for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("step", [Deepen(blocks=1), Widen(channels=8), growkit.Experts(4)], ids=type)
+def test_a_dry_run_without_weights_foresees_the_real_one(step, tmp_path):
+    (model := qwen()).save_pretrained(tmp_path / "old")
+    real = grown(tmp_path / "old", step)
+    (tmp_path / "old" / "model.safetensors").unlink()
+    for source in (tmp_path / "old", tmp_path / "old" / "config.json"):
+        dry = expand_source(str(source), [step], None, dry_run=True)
+        assert (dry.size, dry.report.groups) == (real.size, real.report.groups)
+        assert dry.report.parameters_before == model.num_parameters()
+        assert "Not verified" in str(dry.report) and "exact" not in str(dry.report)
 
 
 def test_a_streamed_growth_that_rounds_too_much_is_made_again_without(tmp_path, monkeypatch):
