@@ -18,7 +18,7 @@ from growth_tasks import SIZES, Text
 import growkit
 
 TASKS = {"toy": Text(16, 12, 2, 8, length=8), "cpu": Text(32, 12, 16, 900), "gpu": SIZES["gpu"]["text"]}
-DEPTHS, RATES, SEEDS = (3, 6, 12), (0.006, 0.003, 0.012), (0, 1, 2)
+DEPTHS, RATES, SEEDS = (3, 6, 12), (0.006, 0.003, 0.0015), (0, 1, 2)
 # From each share of the steps on, so many of the 12 blocks train.
 SCHEDULES = [
     {0: 3, 0.2: 6, 0.55: 12},

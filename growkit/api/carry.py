@@ -14,7 +14,7 @@ from growkit.apply.tensors import carry_tensor, old_part
 from growkit.errors import RequestError
 from growkit.integrations.wrappers import copy_in
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.growth import Model
+from growkit.pipeline.commit import Model
 from growkit.pipeline.history import History, history_of
 from growkit.plan.change import Change, renamed_by
 from growkit.store.metadata import Tensors

@@ -1,8 +1,6 @@
 """Grow a checkpoint from file to file."""
 
 import math
-import os
-import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -26,7 +24,8 @@ from growkit.integrations.transformers import (
 from growkit.integrations.transformers_folders import keep_stated_dtype, runs_own_code
 from growkit.limits import check_memory, refusing_if_out_of_memory
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.growth import Growth, RoundingError, commit, prepare
+from growkit.pipeline.commit import commit
+from growkit.pipeline.growth import Growth, RoundingError, prepare
 from growkit.progress import announce
 from growkit.reporting.report import Report
 from growkit.sources import distributed, naming, saving, sharded
@@ -35,6 +34,7 @@ from growkit.sources.differences import are_built_alike
 from growkit.sources.examples import example_for
 from growkit.sources.locating import files_of, settings_beside
 from growkit.sources.opening import Source, open_source
+from growkit.sources.outputs import check_output, default_output
 from growkit.sources.shapes import refuse_early, stand_in_for_dry_run
 from growkit.sources.stock import has_stock_folder, stock_loader
 from growkit.sources.unused import after_growth
@@ -79,7 +79,7 @@ def _expand(
     checks_rounding: bool = False,
 ) -> Result:
     if output is not None and not dry_run:
-        _check_output(output, Path(name), force)
+        check_output(output, Path(name), force)
     if dry_run and model is None and (stand_in := stand_in_for_dry_run(name)):
         return _plan_only(stand_in, name, steps, output, shapes, dtype)
     if model is None:
@@ -101,11 +101,13 @@ def _expand(
     core = core_of(source.model)
     steps = [step.for_source(source.folder) for step in steps]
     is_distributed = distributed.is_index(source.path)
-    output = output or _beside(name, is_folder=is_distributed or has_config(core) or diffusers.is_model(core))
+    output = output or default_output(
+        name, is_folder=is_distributed or has_config(core) or diffusers.is_model(core)
+    )
     training = _training_state(source, output, trainer_file)
     with nullcontext() if dry_run else claimed(output):
         if not dry_run:
-            _check_output(output, source.path, force)
+            check_output(output, source.path, force)
         if dtype:
             source.notes += _convert(core, getattr(torch, dtype))
         width, count = output_width(core), class_count(core)
@@ -177,7 +179,9 @@ def _plan_only(
         report = prepare(model, steps, examples, inplace=True, checks_rounding=False).report
     report.difference, report.new_token_probability, report.expert_shares = math.nan, None, {}
     itemsize = getattr(torch, dtype).itemsize if dtype else next(model.parameters()).itemsize
-    return Result(report, output or _beside(name, is_folder=True), "", report.parameters_after * itemsize)
+    return Result(
+        report, output or default_output(name, is_folder=True), "", report.parameters_after * itemsize
+    )
 
 
 def _loader(source: Source, output: Path, model: str | None) -> str:
@@ -267,39 +271,6 @@ def _write(
     if (has_config(model) or has_stock_folder(model)) and not is_native and output.is_dir():
         growth.report.notes.append("the config can't state this model, so the folder is in growkit's format")
     return is_native
-
-
-def _beside(name: str, is_folder: bool) -> Path:
-    """Name an output next to the file or folder that the user named; for a hub id, in the working folder."""
-    given = Path(os.path.abspath(name)) if Path(name).name in ("", "..") else Path(name)
-    stem = given.name if given.is_dir() else re.split(r"(?i)\.safetensors", given.name)[0]
-    if not given.exists():
-        given, stem = Path(given.name), stem.partition("@")[0]
-    elif given.is_file() and stem == given.name:
-        stem = given.stem
-    return given.with_name(f"{stem}-grown{'' if is_folder else '.safetensors'}")
-
-
-def _check_output(output: Path, source: Path, force: bool) -> None:
-    try:
-        exists = output.exists()
-    except OSError as error:
-        raise CheckpointError(f"can't write {output}: {error.strerror}") from error
-    if exists and any(map(output.samefile, _inputs(source))):
-        raise CheckpointError(
-            f"{output} is the input, which growkit never writes over; choose another name with -o"
-        )
-    if not (is_pickle(output) and is_pickle(source) and not output.is_dir()):
-        saving.check_target(output)
-    if output.is_file() and not force:
-        raise CheckpointError(f"{output} exists; pass --force to replace it, or choose another name with -o")
-
-
-def _inputs(source: Path) -> list[Path]:
-    """The source, and the files beside a model's config that are read with it."""
-    is_in_folder = source.is_file() and (source.parent / "config.json").is_file()
-    others = [*files_of(source), *source.parent.glob("adapter_*")] if is_in_folder else []
-    return [path for path in (source, *others) if path.exists()]
 
 
 def _convert(model: nn.Module, dtype: torch.dtype) -> list[str]:

@@ -12,7 +12,7 @@ from growkit.apply.tensors import carry_tensor
 from growkit.errors import RequestError
 from growkit.integrations import fsdp
 from growkit.integrations.wrappers import has_adapters, refresh_wrappers, unwrap
-from growkit.pipeline.growth import Model
+from growkit.pipeline.commit import Model
 from growkit.pipeline.history import History, history_of
 from growkit.pipeline.newness import Mask, Newness, find_new, simplest
 from growkit.plan.patterns import matches, matching

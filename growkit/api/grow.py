@@ -11,7 +11,8 @@ from growkit.api.freezing import freezing_of
 from growkit.errors import RequestError
 from growkit.integrations.wrappers import unwrap
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.growth import Model, commit, prepare
+from growkit.pipeline.commit import Model, commit
+from growkit.pipeline.growth import prepare
 from growkit.pipeline.history import history_of
 from growkit.pipeline.sharded import grow_sharded, is_fully_sharded
 from growkit.reporting.report import Report

@@ -14,6 +14,7 @@ from growkit.apply.optimizer import keep_only
 from growkit.errors import Attempt, CheckpointError, RequestError, refusing
 from growkit.integrations import training_checkpoints as libraries
 from growkit.integrations.configs import library_config
+from growkit.integrations.json_files import read_json
 from growkit.integrations.transformers import has_config
 from growkit.pipeline.growth import Growth
 from growkit.plan.change import Change, origin_by, renamed_by
@@ -24,7 +25,7 @@ from growkit.sources.pickles import save_pickle, unpickle
 from growkit.sources.stored_optimizer import StoredOptimizer
 from growkit.sources.stored_parts import Part, is_optimizer_state, parts_of
 from growkit.sources.stored_weights import SetFinder, WeightSet, is_near
-from growkit.sources.weights import RECORD_KEY, read_json, read_weights
+from growkit.sources.weights import RECORD_KEY, read_weights
 from growkit.store.files import atomic
 from growkit.trace.example import Examples
 from growkit.trace.restore import restoring

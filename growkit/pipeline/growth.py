@@ -1,25 +1,19 @@
-"""The two halves of a growth: prove every step while the model stays as it is, then commit them all."""
+"""Prove every step of a growth, while the model stays as it is."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from functools import partial
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from growkit.apply.copying import copy_with
-from growkit.apply.optimizer import carry_optimizer, check_optimizer
+from growkit.apply.optimizer import check_optimizer
 from growkit.errors import NothingToGrowError, RequestError, UnreachableError, VerificationError, refusing
-from growkit.integrations.transformers import has_config, warn_of_stock_saving
-from growkit.integrations.wrappers import copy_wrapped, refresh_wrappers, unwrap
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.examples import describe_examples, make_examples
+from growkit.pipeline.examples import make_examples
 from growkit.pipeline.history import History, history_of
-from growkit.pipeline.new_entries import Slabs, slabs_of
-from growkit.pipeline.recognition import suggest_architecture
 from growkit.plan.change import Change, renamed_by
 from growkit.progress import announce
 from growkit.reporting.experts import count_active
@@ -27,13 +21,11 @@ from growkit.reporting.merging import merged
 from growkit.reporting.report import Report
 from growkit.steps import Proof, Step, Trial
 from growkit.trace.example import Examples
-from growkit.trace.lazy import LazyTensor
 from growkit.trace.restore import restoring
-from growkit.trace.tensors import is_lazy, load_lazy, make_lazy, named_tensors
+from growkit.trace.tensors import is_lazy, make_lazy
 from growkit.verify.precision import HALF_TOLERANCE, promote
 from growkit.verify.reference import widen_example
 
-Model = TypeVar("Model", bound=nn.Module)
 # Below this size, memory matters less than the time that lazy tensors cost.
 _LAZY_BYTES = 2**28
 
@@ -71,7 +63,7 @@ class Growth:
         reference = self.proofs[0].reference
         with restoring(grown), refusing(VerificationError, "the grown model does not run"):
             if self.inplace:
-                _save_memory(grown)
+                save_memory(grown)
             promote(grown, self.examples)
             guard = _SharingGuard(originals) if originals else None
             # One case for each path: the latest, which has fresh inputs where any ran.
@@ -103,7 +95,7 @@ class _SharingGuard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _save_memory(model: nn.Module) -> None:
+def save_memory(model: nn.Module) -> None:
     """Make a large model lazy, so that its grown or float32 weights exist only while they are used."""
     if sum(parameter.numel() * parameter.itemsize for parameter in model.parameters()) > _LAZY_BYTES:
         make_lazy(model)
@@ -149,7 +141,7 @@ def _rounding(model: nn.Module, growth: Growth, saves_memory: bool) -> float:
     announce("Verifying the rounded weights")
     with restoring(model), refusing(VerificationError, "the grown model does not run"):
         if saves_memory:
-            _save_memory(model)
+            save_memory(model)
         for proof in growth.proofs:
             proof.install(model)
         promote(model, growth.examples)
@@ -190,7 +182,7 @@ def _proved(
 
     with restoring(core):
         if saves_memory and not any(step.needs_gradients for step in steps):
-            _save_memory(core)
+            save_memory(core)
         for step in steps:
             prove(step)
         for number, proof in enumerate(proofs, 1):
@@ -203,75 +195,10 @@ def _proved(
     for proof in proofs[1:]:
         with restoring(core):
             if saves_memory:
-                _save_memory(core)
+                save_memory(core)
             proofs[0].reference = proof.plan.comparable(proofs[0].reference, core)
     proofs[-1].report.notes += reviews
     for number, proof in enumerate(proofs, 1):
         layers = [renamed_by(changes[number:], layer) for layer in proof.report.layers]
         proof.report.description = proof.plan.describe(layers)
     return Growth(done, proofs, examples, merged([proof.report for proof in proofs], changes), inplace)
-
-
-def commit(model: Model, growth: Growth, optimizer: Any = None) -> Model:
-    """Put a growth into effect on the model or a copy of it, and return that. Every refusal comes first.
-
-    A model whose weights are on disk stays so, and is confirmed by whoever writes it.
-    """
-    core, (first, *later) = unwrap(model), growth.proofs
-    parameters = dict(core.named_parameters()) if optimizer is not None else {}
-    growth.check(optimizer, parameters)
-    history, is_on_disk = history_of(core) or History(suggest_architecture(core)), is_lazy(core)
-    grown: Any = model
-    originals = None if growth.inplace else named_tensors(core)
-    if not growth.inplace:
-        # The copy takes the first step's tensors in place of the old ones, so that each is allocated once.
-        grown, first.tensors = copy_wrapped(model, partial(copy_with, tensors=first.tensors)), {}
-        first.install(core := unwrap(grown))
-    if not is_on_disk:
-        with restoring(core):
-            if growth.inplace:
-                _save_memory(core)
-            for proof in growth.proofs if growth.inplace else later:
-                proof.install(core)
-            growth.confirm(core, originals)
-    new: Slabs = {}
-    for proof, change in zip(growth.proofs, growth.changes, strict=True):
-        if growth.inplace or proof is not first:
-            _install_for_good(core, proof, is_on_disk)
-        new = slabs_of(change, core, new)
-        if optimizer is not None:
-            old = {change.renamed(name): parameter for name, parameter in parameters.items()}
-            parameters = dict(core.named_parameters())
-            carry_optimizer(optimizer, old, parameters, change, core, change.source_of)
-    refresh_wrappers(grown)
-    _with_growth(core, history, growth, new).attach(core)
-    for step in growth.steps:
-        step.finish()
-    # A transformers model that was widened by its config has been built from it already.
-    if not (has_config(core) and all(getattr(step, "native", False) for step in growth.steps)):
-        warn_of_stock_saving(core, stacklevel=4)
-    return grown
-
-
-def _install_for_good(model: nn.Module, proof: Proof, is_on_disk: bool) -> None:
-    """Install a proof and let go of its tensors, so that a later step can free them."""
-    if not is_on_disk:
-        load_lazy(model, proof.tensors)
-        proof.tensors = {name: t for name, t in proof.tensors.items() if not isinstance(t, LazyTensor)}
-    proof.install(model)
-    proof.tensors = {}
-
-
-def _with_growth(model: nn.Module, history: History, growth: Growth, new: Slabs) -> History:
-    examples = list(growth.examples)
-    for change in growth.changes:
-        examples = [widen_example(example, change) for example in examples]
-    return replace(
-        history,
-        new=new,
-        shapes={},
-        plans=(*history.plans, *(proof.plan for proof in growth.proofs)),
-        last_count=len(growth.proofs),
-        examples=describe_examples(examples, history.examples, model),
-        report=asdict(growth.report),
-    )

@@ -19,7 +19,8 @@ from growkit.integrations import fsdp
 from growkit.integrations.lockstep import Lockstep
 from growkit.integrations.wrappers import unwrap
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.growth import Growth, commit, prepare
+from growkit.pipeline.commit import commit
+from growkit.pipeline.growth import Growth, prepare
 from growkit.plan.change import Change, origin_by, renamed_by
 from growkit.steps import Step
 from growkit.trace import lazy

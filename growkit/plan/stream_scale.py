@@ -9,6 +9,7 @@ import heapq
 import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 
 from growkit.couple.values import Centred, Factor, Leaf, Mix, Mixing, Value
 from growkit.plan.rescale import Gain, as_gain
@@ -92,7 +93,8 @@ class _Scales:
             able = [part for part in product if len(product) == 1 or not part.static or _is_parameter(part)]
             if not (free := [part for part in able if part not in self.of]):
                 raise _Impossible
-            part = max(free, key=_is_parameter)
+            # A factor that no weight leads to, such as a graph's adjacency matrix, can't be scaled.
+            part = next(chain(filter(_is_parameter, free), filter(_has_weights, free), free))
             degree = product.count(part) + power * (part in value.flow.gates)
             self.require(part, missing ** (1 / degree))
 
@@ -122,6 +124,19 @@ def _is_number(term: Sequence[Factor]) -> bool:
 def _is_parameter(value: Value) -> bool:
     leaf = value.leaf or as_gain(value)[0] if value.static else None
     return leaf is not None and leaf.trainable
+
+
+def _has_weights(value: Value) -> bool:
+    """Whether a parameter is among the factors that a value is made of, at any depth."""
+    waiting, seen = [value], {value}
+    while waiting:
+        if _is_parameter(each := waiting.pop()):
+            return True
+        factors = (factor for term in (each.flow.terms if each.flow else ()) for factor in term)
+        parts = (factor.value if isinstance(factor, Centred) else factor for factor in factors)
+        waiting += (new := [part for part in parts if isinstance(part, Value) and part not in seen])
+        seen.update(new)
+    return False
 
 
 def writer_scales(

@@ -5,9 +5,10 @@ from typing import Any
 
 from growkit.errors import CheckpointError, some
 from growkit.integrations import diffusers, hub
+from growkit.integrations.json_files import read_json
 from growkit.integrations.transformers_folders import without_local_paths
 from growkit.sources import distributed
-from growkit.sources.weights import read_json, shards_of
+from growkit.sources.weights import shards_of
 from growkit.store.files import PICKLE_SUFFIXES, PathLike, find
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from growkit.apply.copying import copy_with
 from growkit.errors import Attempt, CheckpointError
 from growkit.integrations import diffusers, hub, timm
+from growkit.integrations.json_files import read_json
 from growkit.pipeline.analysis import core_of
 from growkit.pipeline.history import Architecture, History, history_of
 from growkit.sources import keys, naming, sharded
@@ -29,7 +30,6 @@ from growkit.sources.weights import (
     Weights,
     check_growable,
     check_numbers,
-    read_json,
     read_weights,
     without_wrappers,
 )

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from growkit.errors import Attempt, CheckpointError, refusing, some
+from growkit.integrations.json_files import read_json
 from growkit.integrations.transformers import (
     adopt_generation_config,
     fits_config,
@@ -36,7 +37,7 @@ from growkit.sources.differences import computes_the_same
 from growkit.sources.examples import example_for
 from growkit.sources.locating import locate
 from growkit.sources.unused import find_unused
-from growkit.sources.weights import read_json, read_weights
+from growkit.sources.weights import read_weights
 from growkit.store.files import find
 from growkit.store.metadata import Tensors
 from growkit.trace import attributes

@@ -16,7 +16,8 @@ from growkit.apply.copying import copy_with
 from growkit.apply.tensors import seeded
 from growkit.errors import RequestError, refusing
 from growkit.pipeline.analysis import core_of
-from growkit.pipeline.growth import Growth, commit, prepare
+from growkit.pipeline.commit import commit
+from growkit.pipeline.growth import Growth, prepare
 from growkit.plan.change import Change
 from growkit.plan.patterns import matching
 from growkit.reporting.report import Report

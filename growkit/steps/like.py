@@ -35,15 +35,14 @@ from growkit.settings.target import Target, differences, target_for
 from growkit.steps._plan import Attributes, Plan
 from growkit.steps._step import Seed, Step
 from growkit.steps._trial import Proof, Trial
+from growkit.steps._untie import Untie, untying
 from growkit.steps.deepen import Deepen
 from growkit.steps.widen import WidenPlan
-from growkit.torch_private import parameters_of
 from growkit.trace import attributes
 from growkit.trace.example import Example, Examples
 from growkit.trace.explore import trace_model
-from growkit.trace.lazy import LazyTensor
 from growkit.trace.restore import restoring
-from growkit.trace.tensors import first_names, like, named_tensors, swap_tensors
+from growkit.trace.tensors import first_names, named_tensors, swap_tensors
 from growkit.verify.difference import difference
 from growkit.verify.precision import TOLERANCES, promote
 from growkit.verify.reference import run
@@ -95,7 +94,7 @@ class Like(Step):
         check_layers(model, target)
         if _shapes_differ(model, target):
             with restoring(model):
-                if plan := _untying(model, target):
+                if plan := untying(model, target):
                     plan.install(model, {})
                 planner_for(
                     model, trace_model(model, examples, whole_module_types()), target, self._widening()
@@ -107,8 +106,8 @@ class Like(Step):
             yield _deepening(lists, target)
         # The configs now agree on the depth, and on whatever they say of each block.
         target = target_for(model, self.target) if target.fields else target
-        if plan := _untying(model, target):
-            yield _Untie(plan=plan)
+        if plan := untying(model, target):
+            yield Untie(plan=plan)
         if _shapes_differ(model, target) or target.fields:
             yield _Reshape(like=self, target=target, init=self.init)
 
@@ -280,45 +279,3 @@ class LikePlan(WidenPlan):
 
     def replanned(self, model: nn.Module, example: Example) -> Self:
         return self
-
-
-class UntiePlan(Plan):
-    kind = "untie"
-
-    # Each name that gets a parameter of its own, with the name of the one that it shared.
-    parameters: dict[str, str]
-
-    def record(self) -> Change:
-        return Change(added=dict(self.parameters))
-
-    def install(self, model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> None:
-        for name, shared in self.parameters.items():
-            path, _, own = name.rpartition(".")
-            old: Any = named_tensors(model)[shared]
-            copy = (
-                LazyTensor.of(old.shape, old.dtype, old.device, lambda old=old: old.make().clone())  # type: ignore[misc]
-                if isinstance(old, LazyTensor)
-                else old.detach().clone()
-            )
-            parameters_of(model.get_submodule(path))[own] = like(old, copy)
-        targets.note_untied(model)
-
-    def revert_config(self, holder: Any) -> None:
-        holder.config.tie_word_embeddings = True
-
-    def describe(self, layers: Sequence[str]) -> str:
-        return f"Gave a copy of its own to {some(list(layers))}, as in the target"
-
-
-class _Untie(Step):
-    plan: UntiePlan
-
-    def prove(self, trial: Trial) -> Proof:
-        return trial.prove(self.plan)
-
-
-def _untying(model: nn.Module, target: Target) -> UntiePlan | None:
-    """The plan that parts parameters which the model shares and the target does not, if there are any."""
-    own, apart = first_names(model), dict(target.module.named_parameters())
-    shared = {name: own[name] for name in apart if own.get(name, name) != name}
-    return UntiePlan(parameters=shared) if shared else None
