@@ -83,7 +83,7 @@ def main(arguments=None):
     loss = measure(runs, best(grown | {"rate": rate} for rate in RATES), 1)
     for arm in {name_of(arm): arm for arm in (best(fixed), fixed[-1])}.values():
         losses = {1: measure(runs, arm, 1)}
-        for budget in (2, 3) if arm is fixed[-1] else (1.5, 2):
+        for budget in (2,) if arm is fixed[-1] else (1.5, 2):
             if min(losses.values()) > loss:
                 losses[budget] = measure(runs, arm, budget)
         print(f"The saving against {name_of(arm)}: {saving(loss, losses)}")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from growkit.apply.optimizer import admit
+from growkit.apply.optimizer import admit, groups_of
 from growkit.apply.skipping import skip as skip_part
 from growkit.apply.skipping import stop_skipping
 from growkit.couple.coupler import whole_module_types
@@ -18,7 +18,7 @@ from growkit.integrations.wrappers import copy_in, reduce_all_but, unwrap
 from growkit.options import whole
 from growkit.pipeline.sharded import as_plain
 from growkit.plan.identity import Constants
-from growkit.plan.stages import STAGES, Entry, check_stages, entries_for, silences_of
+from growkit.plan.stages import DEEP, DEEP_STAGES, STAGES, Entry, check_stages, entries_for, silences_of
 from growkit.steps.deepen import Deepen
 from growkit.trace.example import Examples
 from growkit.trace.explore import trace_model
@@ -30,6 +30,8 @@ from growkit.verify.skipping import count_flops, prove_skipping, skippable
 
 # A copy's branches open over this many steps, or a tenth of a shorter run.
 _OPENING_STEPS = 30
+# The key that marks the optimizer's groups in a run on the stages for deep models.
+_MARK = "growkit_deep_stages"
 
 
 class GrowthSchedule:
@@ -43,7 +45,8 @@ class GrowthSchedule:
         example_inputs: As for `grow`.
         steps: The optimizer steps of the whole run. With `attach`, the trainer's by default.
         budget: In place of `steps`: spend the FLOPs of this many steps of the whole model.
-        stages: From each share of the steps on, the share of the blocks that trains.
+        stages: From each share of the steps on, the share of the blocks that trains. By default a model
+            with 12 blocks in a list, or more, starts with fewer and grows later.
         averages: Averaged copies of the model, which get the same new blocks.
         only: Glob patterns of the blocks or block lists that may join late.
         skip: Glob patterns of those that train from the start.
@@ -70,8 +73,8 @@ class GrowthSchedule:
         skip: str | Sequence[str] = (),
         overwrite: bool = False,
     ) -> None:
-        stages = STAGES if stages is None else stages
-        check_stages(stages)
+        if stages is not None:
+            check_stages(stages)
         if steps is not None and budget is not None:
             raise RequestError("give steps or budget, not both")
         self.steps = None if steps is None else whole("steps", steps, 1)
@@ -87,7 +90,7 @@ class GrowthSchedule:
         self._held: set[str] = set()
 
     def _plan(
-        self, model: nn.Module, examples: Examples, step: Deepen, stages: Mapping[float, float]
+        self, model: nn.Module, examples: Examples, step: Deepen, stages: Mapping[float, float] | None
     ) -> None:
         trace = trace_model(model, examples, whole_module_types())
         chosen, blocks = step.repeatable(trace), Deepen(blocks=1).repeatable(trace)
@@ -95,7 +98,11 @@ class GrowthSchedule:
         silences = {block: s for block, s in silences_of(model, blocks).items() if block.path in paths}
         self._forms = skippable(model, examples, trace, silences)
         silences = {block: s for block, s in silences.items() if self._forms.keys() >= set(block.parts)}
+        is_deep = stages is None and any(len(block.home.names) >= DEEP for block in silences)
+        stages = stages or (DEEP_STAGES if is_deep else STAGES)
         self._entries = entries_for(model, blocks, silences, stages)
+        # What release 0.2 did with such a model. A run that it began goes on so.
+        self._former = entries_for(model, blocks, silences, STAGES) if is_deep else []
         if not self._entries:
             raise NothingToGrowError(
                 f"none of {some(sorted(paths), 2)} can join late: that takes a list of two or more blocks "
@@ -154,6 +161,8 @@ class GrowthSchedule:
         if step == self._done:
             return  # Gradients are being accumulated.
         is_start = self._done < 0 or step < self._done
+        if is_start and self._former:
+            self._choose_stages(step, optimizer)
         due = range(step if is_start else self._done + 1, step + 1)
         waiting = [entry for entry in self._entries if self._joins_at(entry) > step]
         joining = [entry for entry in self._entries if self._joins_at(entry) in due]
@@ -171,6 +180,22 @@ class GrowthSchedule:
         self._open(due)
         self._done = step
 
+    def _choose_stages(self, step: int, optimizer: Any) -> None:
+        """Go on with the former stages if the run began with those. Its weights or its optimizer tell."""
+        groups = groups_of(optimizer)
+        if step and not any(_MARK in group for group in groups):
+            fsdp.reshard(self._core)
+            waiting = [entry for entry in self._entries if self._joins_at(entry) >= step]
+            if not waiting or not self._are_silent(waiting):
+                self._entries, self._former = self._former, []
+                return
+        for group in groups:
+            group[_MARK] = True
+
+    def _are_silent(self, entries: list[Entry]) -> bool:
+        constants = _constants(entries).items()
+        return all(fsdp.gathered(_tensor(self._core, name)).eq(value).all() for name, value in constants)
+
     def _check_new(self) -> None:
         entries = [] if self._overwrite else self._entries
         if trained := [
@@ -183,8 +208,7 @@ class GrowthSchedule:
             )
 
     def _check_resumed(self, step: int, waiting: list[Entry]) -> None:
-        constants = _constants(waiting).items()
-        if not all(fsdp.gathered(_tensor(self._core, name)).eq(value).all() for name, value in constants):
+        if not self._are_silent(waiting):
             raise RequestError(
                 f"these are not the weights of step {step} of this schedule: blocks that are yet to join "
                 "have trained. Load the run's checkpoint, and give its steps and stages"

@@ -336,6 +336,11 @@ def return_to(given: Any, parameters: Parameters, places: Mapping[str, tuple[int
         table.write()
 
 
+def groups_of(given: Any) -> list[Group]:
+    """List the parameter groups of an optimizer, of a list of them, or of None."""
+    return [group for each in (() if given is None else _with_inner(given)) for group in each.param_groups]
+
+
 def admit(given: Any, sources: Mapping[nn.Parameter, nn.Parameter | None]) -> None:
     """For parameters that are about to get their first gradient, each with the one that it is a copy of."""
     for optimizer in () if given is None else _with_inner(given):

@@ -15,6 +15,8 @@ from growkit.trace.tensors import first_names
 
 # From this share of the steps on, this share of each list's blocks trains.
 STAGES = {0.0: 0.25, 0.2: 0.5, 0.55: 1.0}
+# The winner of benchmarks/schedule_search.py, for a model with a list of at least so many blocks.
+DEEP_STAGES, DEEP = {0.0: 1 / 12, 0.25: 2 / 12, 0.55: 4 / 12, 0.8: 8 / 12, 0.92: 1.0}, 12
 
 
 class Silence(NamedTuple):

@@ -69,6 +69,31 @@ def test_growth_keeps_the_function_of_the_model_and_its_average():
             assert torch.equal(*(each.model.layers[i].mlp.up_proj.weight for i in (new, source)))
 
 
+@pytest.mark.parametrize("stages", [None, {0: 0.25, 0.2: 0.5, 0.55: 1}], ids=["today's", "release 0.2's"])
+def test_a_deep_model_resumes_on_the_stages_that_it_began_with(stages):
+    def begin(stages):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 12}
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=int(IDS.max()) + 1, **sizes)
+        )
+        schedule = growkit.GrowthSchedule(model, IDS, 25, stages=stages)
+        return model, torch.optim.AdamW(model.parameters(), 0.01), schedule
+
+    model, optimizer, schedule = begin(stages)
+    assert ("After 92% of the steps" in str(schedule)) == (stages is None)
+    # As blocks join; and while the last ones open, when no block waits.
+    stops, saved = (14, 24), {}
+    for step in range(25):
+        saved |= {step: copy.deepcopy([model.state_dict(), optimizer.state_dict()])} if step in stops else {}
+        loop(model, optimizer, schedule, [step])
+    for step, (weights, state) in saved.items():
+        again, optimizer, schedule = begin(None)
+        again.load_state_dict(weights), optimizer.load_state_dict(state)
+        loop(again, optimizer, schedule, range(step, 25))
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_copy_opens_until_it_equals_its_source():
     model, _, schedule = start()
     second, first = (layer.mlp.down_proj.weight for layer in model.model.layers[1::2])
