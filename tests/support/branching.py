@@ -207,11 +207,18 @@ def _results(model, calls):
 
 
 def _learns(model, block):
-    """Whether a backward pass in train mode moves a weight of the block."""
-    model.zero_grad()
-    (output,) = _results(model, ["m.train()(x)"])
-    (output * torch.randn_like(output)).sum().backward()
-    return any(p.grad is not None and p.grad.any() for p in model.get_submodule(block).parameters())
+    """Whether a backward pass moves a weight of the block: in train mode, unless that runs no block."""
+    for call in ("m.train()(x)", "m.eval()(x)"):
+        model.zero_grad()
+        (output,) = _results(model, [call])
+        (output * torch.randn_like(output)).sum().backward()
+        blocks = {name: module for name, module in model.named_modules() if _is_block(module)}
+        moved = [
+            n for n, b in blocks.items() if any(p.grad is not None and p.grad.any() for p in b.parameters())
+        ]
+        if moved:
+            break
+    return block in moved
 
 
 def _grown(model, recipe, build, folder):
