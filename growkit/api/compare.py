@@ -144,10 +144,15 @@ def _decisions(source: Source, before: Source) -> list[torch.Tensor]:
         pixels = torch.rand(4, 3, *[model.preprocessing.size] * 2, generator=generator)
         return [model(model.preprocessing.normalize(pixels))]
     assert model.router is not None
-    x, routes = before.example.tensors()[0].float(), model.routes()
-    found = [model(x), model.router.distances(model.features(x)), model.router.tasks, model.router.classes]
+    x, routes = before.example.to(torch.float32), model.routes()
+    found = [
+        x.call(model),
+        model.router.distances(model.features(x)),
+        model.router.tasks,
+        model.router.classes,
+    ]
     for task in model.router.tasks.unique().tolist():
-        found.append(model.masked(task, model.task_logits(task, x)))
+        found.append(model.masked(task, model.run_task(task, x)))
         if str(task) in routes.discriminants:
             found.append(scores(routes.discriminants[str(task)], model.task_features(task, x, routes)[1]))
     return [*found, torch.tensor(min(model.blend, 1e30))]

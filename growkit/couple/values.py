@@ -185,6 +185,8 @@ class Coupling:
     # The eps attributes that come from a config's field, with that field; and those that have to stay.
     eps_fields: dict[str, str] = field(default_factory=dict)
     fixed_eps: set[str] = field(default_factory=set)
+    # The model is a stock one of torchvision or timm, and not of a class that the user constructs.
+    is_built_by_name: bool = False
     # The weights under spectral norm.
     spectral: set[str] = field(default_factory=set)
     heads: Heads = Heads.WHOLE

@@ -21,6 +21,11 @@ def is_from(value: Any, package: str) -> bool:
     return any(cls.__module__.partition(".")[0] == package for cls in type(value).__mro__)
 
 
+def is_built_by_name(model: Any) -> bool:
+    """Whether the model's class is one of torchvision's or timm's own."""
+    return type(model).__module__.partition(".")[0] in ("torchvision", "timm")
+
+
 _LIBRARIES = frozenset(
     """
     torch torchvision timm transformers diffusers sentence_transformers peft accelerate huggingface_hub

@@ -225,7 +225,8 @@ class Fills:
     ) -> bool:
         """Change the eps values if a config states them, and else scale the stream so that they can stay.
 
-        If neither can be, `native=False` lets an eps change that only growkit's own files would store.
+        If neither can be, an eps that only growkit's own files would store may change: with `native=False`,
+        or in a model that those files build by its name.
         """
         paths = [getattr(origin_of(eps), "path", None) for eps, _ in needs.values()]
         may_change = None not in paths and self._fixed_eps.isdisjoint(paths)
@@ -235,7 +236,7 @@ class Fills:
             factors = {value: factor for value, (_, factor) in needs.items()}
             if (gains := writer_scales(mixes, factors, self.request.protect)) is not None:
                 return self.demands.record(self._scales, dim, gains)
-            may_change &= not self.request.native
+            may_change &= self.coupling.is_built_by_name or not self.request.native
         return may_change and all(
             self.demands.record(self.eps, path, plain(eps) * factor)
             for path, (eps, factor) in zip(paths, needs.values(), strict=True)

@@ -18,6 +18,7 @@ from growkit.couple.unreached import hold_for_unreached, hold_other_interfaces
 from growkit.couple.values import Mixing, Value
 from growkit.errors import NothingToGrowError, RequestError, TraceError
 from growkit.integrations.detectors import class_layers
+from growkit.integrations.libraries import is_built_by_name
 from growkit.limits import without_collector
 from growkit.plan.detection import with_new_classes
 from growkit.plan.fills import Fills
@@ -55,6 +56,7 @@ class Planner:
         self.coupling = couple(trace, open_inputs=request.inputs > 0, open_outputs=adds_outputs)
         self.settings = WidthSettings(model, trace, self.coupling, bound)
         self.coupling.fixed_eps |= self.coupling.numbers.keys() if request.keeps_eps else set()
+        self.coupling.is_built_by_name = is_built_by_name(model)
         # The model's own inputs and outputs grow by exactly what was asked.
         self.exact_amounts = (
             open_outputs(model, self.coupling, request.outputs, request.only) if adds_outputs else {}

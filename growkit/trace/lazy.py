@@ -154,7 +154,7 @@ def _linear(x: torch.Tensor, weight: LazyTensor, bias: torch.Tensor | None = Non
         return (x[..., :1] * 0).expand(*x.shape[:-1], len(weight)).contiguous()
     if weight.products is None or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return _product(x, weight, bias)
-    key = x.shape, hashlib.sha1(x.detach().contiguous().numpy(), usedforsecurity=False).digest()
+    key = x.shape, hashlib.sha1(x.detach().contiguous().numpy().data, usedforsecurity=False).digest()
     if key not in weight.products:
         if len(weight.products) == _PRODUCTS:
             weight.products.popitem()

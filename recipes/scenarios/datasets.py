@@ -137,7 +137,7 @@ def from_datasets(config: Config, start: Start, forward: Callable[..., Any]) -> 
     if (config.tasks or 0) > len(pairs):
         raise ConfigError(f"{config.tasks} tasks were asked for, and there are {len(pairs)}")
     datasets = [dataset for pair in pairs for dataset in pair]
-    samples, keys, tasks = Samples(datasets, config.given.collate, forward), {}, []
+    samples, keys, tasks = Samples(datasets, config.given.collate, forward), dict[int, int](), []
 
     def split(numbers: torch.Tensor, limit: int | None, *seed: Any) -> Split:
         chosen = torch.randperm(len(numbers), generator=seeded(config.seed, *seed))[:limit].sort().values

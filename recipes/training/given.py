@@ -43,13 +43,13 @@ def split_given(settings: Mapping[str, Any], seed: int) -> tuple[dict[str, Any],
             model = naming.from_factory(model)
         elif callable(model) and not isinstance(model, nn.Module):
             model = model()
-    if not (is_named := isinstance(tasks, str | None)):
-        tasks = checked_pairs(tasks)
-        plain |= {"scenario": DATASETS, "tasks": plain.get("tasks") or len(tasks)}
+    pairs = [] if isinstance(tasks, str | None) else checked_pairs(tasks)
+    if pairs:
+        plain |= {"scenario": DATASETS, "tasks": plain.get("tasks") or len(pairs)}
     elif collate:
         raise ConfigError("collate_fn is for a run on your own datasets")
     if not isinstance(model, nn.Module):
-        return plain, Given([] if is_named else tasks, collate)
+        return plain, Given(pairs, collate)
     plain["model"] = f"<{type(model).__name__}>"
     is_trained = looks_trained(model, lambda tensor: tensor)
-    return plain, Given([] if is_named else tasks, collate, model, is_trained)
+    return plain, Given(pairs, collate, model, is_trained)

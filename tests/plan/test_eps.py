@@ -100,3 +100,9 @@ def test_an_eps_that_no_config_states_changes_only_on_request(tmp_path):
     growkit.save(grown := growkit.expand(model, x, channels=2, native=False), tmp_path / "m.safetensors")
     assert "norm.eps" in str(growkit.report(grown))
     assert output_difference(model, growkit.load(tmp_path / "m.safetensors", model), x) < 1e-5
+
+
+def test_a_stock_model_changes_an_eps_rather_than_hold_its_stream():
+    model, x = beside_an_input(nn.RMSNorm(9, EPS)), torch.randn(4, 3)
+    model.__class__ = type("Stock", (type(model),), {"__module__": "timm.models.stock"})
+    assert growkit.expand(model, x, channels=2).norm.eps < EPS
