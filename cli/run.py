@@ -33,13 +33,16 @@ class _WithSettings(Command):
     """A command whose flags are the methods' settings. Those import torch, so they are loaded only for it."""
 
     def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        from growkit.recipes.training.configuration import methods
         from growkit.recipes.training.given import method_named
+
+        from growkit.options import unknown
 
         # A method from the user's own file brings flags, so it is imported before they are read.
         words = [word for argument in args for word in argument.split("=", argument.startswith("--"))]
         for flag, value in pairwise(words):
-            if flag == "--method":
-                method_named(value)
+            if flag == "--method" and method_named(value) not in methods():
+                raise click.UsageError(unknown("method", value, methods()), context)
         return super().parse_args(context, args)
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:

@@ -91,7 +91,7 @@ def changed(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> Config:
     """A stored run's settings, but for those given."""
     merged = completed(stored) | _given(settings)
     if isinstance(method := merged.get("method"), str) and method not in methods():
-        raise ConfigError(f"{unknown('method', method, methods())}, or give your own as file.py:Class")
+        raise ConfigError(f"{unknown('method', method, methods())} (your own is given as file.py:Class)")
     config = validated(config_class(), merged)
     if config.scenario not in SCENARIOS:
         raise ConfigError(unknown("scenario", config.scenario, SCENARIOS))

@@ -114,7 +114,8 @@ def test_a_copy_has_the_scale_of_its_source_and_no_momentum():
 
 def test_the_blocks_that_train_are_spread_over_the_list():
     model = Branches(12)
-    assert str(growkit.GrowthSchedule(model, torch.randn(2, 6), 10)).splitlines() == [
+    stages = {0: 0.25, 0.2: 0.5, 0.55: 1}
+    assert str(growkit.GrowthSchedule(model, torch.randn(2, 6), 10, stages=stages)).splitlines() == [
         "After 20% of the steps: blocks.1, blocks.5, blocks.9",
         "After 55% of the steps: " + ", ".join(f"blocks.{index}" for index in range(0, 12, 2)),
         "This saves 33% of the FLOPs of as many steps of the whole model",
