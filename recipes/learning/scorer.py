@@ -77,6 +77,10 @@ def open_scorer(
         scorer.threshold = None if unknown is None else opened.fitted_familiarity().threshold(unknown)
         return scorer
     name = "this model" if opened is model else model
+    if start.classes and not start.preprocessing:
+        raise ConfigError(
+            f"{name} was trained on your own datasets and transforms; open it with growkit.load"
+        )
     if not (start.classes and start.preprocessing):
         raise ConfigError(f"{name} names no classes; teach it some with `growkit learn`")
     if unknown is not None:

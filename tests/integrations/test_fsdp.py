@@ -1,10 +1,12 @@
 """Growth under `fully_shard`, and of distributed checkpoints, against the same run in one process."""
 
 import io
+import multiprocessing
 import os
 import pickle
 import resource
 import runpy
+import signal
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -201,6 +203,23 @@ def test_a_checkpoint_that_cannot_be_grown_leaves_nothing(fault, tmp_path, monke
         monkeypatch.setattr(dcp, "save", on_a_full_disk)
     assert fault in expand(old, status=1)
     assert os.listdir() == ["old"]
+
+
+def test_a_kill_during_the_write_leaves_the_source_whole(tmp_path):
+    first_part(0, old := tmp_path / "old")
+    before, write = {file.name: file.read_bytes() for file in old.iterdir()}, dcp.save
+
+    def killed():
+        torch.set_num_threads(1)  # A fork has none of its parent's threads.
+        dcp.save = lambda *args, **kwargs: (write(*args, **kwargs), os.kill(os.getpid(), signal.SIGKILL))
+        expand(old)
+
+    (process := multiprocessing.get_context("fork").Process(target=killed)).start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL and not (tmp_path / "old-grown").exists()
+    assert {file.name: file.read_bytes() for file in old.iterdir()} == before
+    expand(old)
+    assert sorted(os.listdir(tmp_path)) == ["old", "old-grown"]
 
 
 class FailsOnOneRank(growkit.Widen):

@@ -131,6 +131,8 @@ def test_a_sample_is_not_both_learned_and_scored(tmp_path):
     x, y = torch.randn(40, 3), torch.arange(40) % 2
     tasks = [(TensorDataset(x, y), TensorDataset(x[:10], y[:10]))]
     assert recipes.run(tasks, tmp_path, method="sgd", width=4)["copies_dropped"] == 10
+    with pytest.raises(growkit.GrowkitError, match="your own datasets and transforms"):
+        recipes.predict(tmp_path / "model.safetensors", [torch.rand(3, 8, 8)])
 
 
 class Named(TensorDataset):
