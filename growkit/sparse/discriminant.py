@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -84,17 +84,33 @@ def scores(weights: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
         return nn.functional.linear(features.to(weights.dtype), weights[:, :-1], weights[:, -1])
 
 
-def choose_tasks(
-    by_network: Sequence[torch.Tensor], distances: torch.Tensor, tasks: torch.Tensor, blend: float
-) -> torch.Tensor:
-    """Pick a task for each input, from the networks' scores and the subspace router's distances.
+class Reading(NamedTuple):
+    """What the routers make of inputs without any network: a column for each class of each task."""
 
-    `distances` has a column for each class of each task, and network k's scores those from task k on.
-    """
+    # The subspace router's, squared.
+    distances: torch.Tensor
+    # The scores of the discriminant on an image's patches, where there is one.
+    patches: torch.Tensor | None = None
+
+    def of(self, rows: torch.Tensor) -> "Reading":
+        return Reading(self.distances[rows], None if self.patches is None else self.patches[rows])
+
+    def nearness(self, weight: float) -> torch.Tensor:
+        return -weight * self.distances.clamp(min=1e-12).log()
+
+    def opinions(self) -> list[torch.Tensor]:
+        """Each router's scores, on the scale of logits. The last is the better."""
+        return [self.nearness(100), *([] if self.patches is None else [self.patches])]
+
+
+def choose_tasks(
+    by_network: Sequence[torch.Tensor], reading: Reading, tasks: torch.Tensor, blend: float
+) -> torch.Tensor:
+    """Pick a task for each input. Network k's scores have the columns of `reading` from task k on."""
     if math.isinf(blend):
-        return tasks[distances.argmin(1)]
-    nearness = -blend * distances.clamp(min=1e-12).log()
-    passed_on, chances = torch.zeros_like(distances[:, 0]), []
+        return tasks[reading.distances.argmin(1)]
+    nearness = reading.nearness(blend) + (0 if reading.patches is None else reading.patches)
+    passed_on, chances = torch.zeros_like(nearness[:, 0]), []
     for task, own in enumerate(by_network):
         columns = own.shape[1]
         evidence = torch.stack([earlier[:, -columns:] for earlier in by_network[: task + 1]]).mean(0)

@@ -47,6 +47,11 @@ def mean_over_positions(values: torch.Tensor, mask: torch.Tensor | None) -> torc
     return values.mean(tuple(range(1, values.ndim - 1)), dtype=torch.float32)
 
 
+def reduced(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape at which the routers read an input."""
+    return (shape[0], _SIDE, _SIDE) if len(shape) == 3 and max(shape[1:]) > _SIDE else tuple(shape)
+
+
 def input_features(main: MainInput, shape: Sequence[int] | None) -> torch.Tensor:
     """Flatten numbers, after averaging them to `shape`; of token ids, say which occur.
 
@@ -61,9 +66,7 @@ def input_features(main: MainInput, shape: Sequence[int] | None) -> torch.Tensor
     x = x if x.is_floating_point() else x.float()
     if shape is not None and mask is not None and x.ndim == 3:
         return mean_over_positions(x, mask)
-    wanted = tuple(x.shape[1:] if shape is None else shape)
-    if len(wanted) == 3 and max(wanted[1:]) > _SIDE:
-        wanted = (wanted[0], _SIDE, _SIDE)
+    wanted = reduced(x.shape[1:] if shape is None else shape)
     if wanted != x.shape[1:]:
         if x.ndim != len(wanted) + 1 or not 2 <= x.ndim <= 5:
             raise RequestError(f"the router knows inputs like {list(wanted)}, and got {list(x.shape[1:])}")

@@ -13,8 +13,9 @@ from torch.func import functional_call
 
 from growkit.errors import CheckpointError, first_line
 from growkit.sparse.batches import rows_of
-from growkit.sparse.discriminant import choose_tasks, pooled_inputs, scores
-from growkit.sparse.input_features import MainInput, input_features, main_input, mean_over_positions
+from growkit.sparse.discriminant import Reading, choose_tasks, pooled_inputs, scores
+from growkit.sparse.input_features import MainInput, input_features, main_input, mean_over_positions, reduced
+from growkit.sparse.patches import feature_count, patch_features
 from growkit.sparse.router import Router
 from growkit.sparse.state import State, section
 from growkit.sparse.storage import MALFORMED, VERSION, check_version
@@ -31,7 +32,9 @@ _TABLES = {
     "variants": "variant",
     "network_features": "features",
     "discriminants": "discriminant",
+    "patches": "patch",
 }
+_SHARED = ("router", "feature_layer", "feature_mask", "masks_logits", "blend", "input_shape", "votes")
 
 
 @dataclass
@@ -59,6 +62,10 @@ class Routes:
     blend: float = math.inf
     # The shape of one input of the first task, to which the router averages those of other sizes.
     input_shape: list[int] | None = None
+    # For images: the filters of `patches.py`, and as "discriminant" what scores all classes from them.
+    patches: State = field(default_factory=dict)
+    # For each task, the weight that each of `Reading.opinions` would have beside its network's logits.
+    votes: dict[int, list[float]] = field(default_factory=dict)
 
     def state(self) -> tuple[State, dict[str, Any]]:
         extras = {
@@ -73,8 +80,9 @@ class Routes:
         if self.feature_mask is not None:
             extras["routed/feature_mask"] = self.feature_mask
         notes = {"version": VERSION, "inherits": self.inherits, "feature_layer": self.feature_layer}
+        votes = {str(task): weights for task, weights in self.votes.items()}
         routing = {"masks_logits": self.masks_logits, "blend": None if math.isinf(self.blend) else self.blend}
-        return extras, {"routed": {**notes, **routing, "input_shape": self.input_shape}}
+        return extras, {"routed": {**notes, **routing, "input_shape": self.input_shape, "votes": votes}}
 
     @staticmethod
     def from_state(extras: State, notes: dict[str, Any], device: torch.device) -> Routes:
@@ -93,6 +101,7 @@ class Routes:
             masks_logits=bool(notes["routed"].get("masks_logits")),
             blend=math.inf if blend is None else float(blend),
             input_shape=None if shape is None else [int(size) for size in shape],
+            votes={int(task): list(map(float, v)) for task, v in notes["routed"].get("votes", {}).items()},
             **tables,
         )
 
@@ -117,6 +126,10 @@ class Routes:
             for layer, mask in masks.items():
                 inputs = network.get_submodule(layer).get_parameter("weight").shape[1]
                 fits &= mask.dtype == torch.bool and mask.shape == (inputs,)
+        if self.patches:
+            size = len(self.router.tasks), feature_count(self.patches) + 1
+            fits &= self.patches["discriminant"].shape == size and {"biases", "floor"} < self.patches.keys()
+        fits &= all(len(weights) > bool(self.patches) for weights in self.votes.values())
         if not fits:
             raise ValueError("they do not fit the network")
 
@@ -130,11 +143,8 @@ class RoutedModel(nn.Module):
         super().__init__()
         self.network, self.router = network.eval().requires_grad_(False), routes.router
         self.inherits, self.feature_layer = routes.inherits, routes.feature_layer
-        self.masks_logits, self.blend, self.input_shape = (
-            routes.masks_logits,
-            routes.blend,
-            routes.input_shape,
-        )
+        self.masks_logits, self.blend = routes.masks_logits, routes.blend
+        self.input_shape, self.votes = routes.input_shape, routes.votes
         # A buffer's name can't hold dots.
         self._names = {key: sorted(getattr(routes, key)) for key in _TABLES}
         for key, names in self._names.items():
@@ -152,8 +162,7 @@ class RoutedModel(nn.Module):
             key: {name: self.get_buffer(f"{_TABLES[key]}{index}") for index, name in enumerate(names)}
             for key, names in self._names.items()
         }
-        shared = ("router", "feature_layer", "feature_mask", "masks_logits", "blend", "input_shape")
-        return Routes(self.inherits, **tables, **{key: getattr(self, key) for key in shared})
+        return Routes(self.inherits, **tables, **{key: getattr(self, key) for key in _SHARED})
 
     def task_logits(self, task: int, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         """The network of one task, as it was when that task ended."""
@@ -202,31 +211,57 @@ class RoutedModel(nn.Module):
             return features.flatten(1)
         return mean_over_positions(features, self.main_input(x).mask)
 
+    def images(self, features: torch.Tensor) -> torch.Tensor:
+        """Give `features` of the input their shape again."""
+        return features.unflatten(1, reduced(self.input_shape or ()))
+
+    def read(self, x: Example) -> Reading:
+        assert self.router is not None
+        features, patches = self.features(x), self.routes().patches
+        if not patches:
+            return Reading(self.router.distances(features))
+        described = patch_features(patches, self.images(features))
+        return Reading(self.router.distances(features), scores(patches["discriminant"], described))
+
+    def with_vote(
+        self, task: int, logits: torch.Tensor, opinion: torch.Tensor, weight: float
+    ) -> torch.Tensor:
+        """Add a router's log-probabilities of a task's classes to the logits of that task's network."""
+        assert self.router is not None
+        is_own = self.router.tasks == task
+        vote = (weight * opinion[:, is_own]).log_softmax(1).clamp(min=_ABSENT / 10)
+        return logits.index_add(1, self.router.classes[is_own].long(), vote.to(logits.dtype))
+
+    def answer(self, task: int, logits: torch.Tensor, reading: Reading) -> torch.Tensor:
+        """Make the prediction from the logits of the task's network, with a router's vote if that helps."""
+        opinions = reading.opinions()
+        if task in self.votes and (weight := self.votes[task][len(opinions) - 1]):
+            logits = self.with_vote(task, logits, opinions[-1], weight)
+        return self.masked(task, logits)
+
     def route(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """The task that the router picks for each input."""
-        return self._route(Example(args, kwargs))[0]
+        return self._route(x := Example(args, kwargs), self.read(x))[0]
 
-    def _route(self, x: Example) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    def _route(self, x: Example, reading: Reading) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """With the logits of the networks that were asked on the way."""
         assert self.router is not None
-        if math.isinf(self.blend):
-            return self.router.tasks[self.router.nearest(self.features(x))], []
         routes = self.routes()
-        passes = [self.task_features(task, x, routes) for task in range(len(routes.discriminants))]
+        asked = range(0 if math.isinf(self.blend) else len(routes.discriminants))
+        passes = [self.task_features(task, x, routes) for task in asked]
         by_network = [
             scores(routes.discriminants[str(k)], features) for k, (_, features) in enumerate(passes)
         ]
-        chosen = choose_tasks(
-            by_network, self.router.distances(self.features(x)), self.router.tasks, self.blend
-        )
+        chosen = choose_tasks(by_network, reading, self.router.tasks, self.blend)
         return chosen, [logits for logits, _ in passes]
 
     def forward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        (chosen, known), parts = self._route(x := Example(args, kwargs)), []
+        reading = self.read(x := Example(args, kwargs))
+        (chosen, known), parts = self._route(x, reading), []
         for task in chosen.unique().tolist():
             rows = chosen == task
             own = known[task][rows] if task < len(known) else self.run_task(task, rows_of(x, rows, len(rows)))
-            parts.append(self.masked(task, own))
+            parts.append(self.answer(task, own, reading.of(rows)))
         return torch.cat(parts)[chosen.argsort(stable=True).argsort()] if parts else self.run_task(0, x)
 
     def checkpoint_parts(self) -> tuple[nn.Module, State, dict[str, Any]]:

@@ -28,22 +28,15 @@ class Router(nn.Module):
         if not fits or not ((self.rows >= 0) & (self.rows < count)).all() or (self.tasks < 0).any():
             raise ValueError("the router's statistics do not belong together")
 
-    def nearest(self, features: torch.Tensor) -> torch.Tensor:
-        """For each input, a row of `means`, `tasks` and `classes`."""
-        return self._offsets(features).argmin(1)
-
     def distances(self, features: torch.Tensor) -> torch.Tensor:
-        """Squared, from each input to each row."""
-        return self._offsets(features) + features.to(self.means.dtype).square().sum(1, keepdim=True)
-
-    def _offsets(self, features: torch.Tensor) -> torch.Tensor:
+        """Squared, from each input to each row of `means`, `tasks` and `classes`."""
         with torch.autocast(features.device.type, enabled=False):
             features = features.to(self.means.dtype)
-            # The squared length of the input is the same for every row, and is left out.
             distances = torch.addmm(self.means.square().sum(1), features, self.means.T, alpha=-2)
             centres = (self.directions * self.means[self.rows]).sum(1)
             along = torch.addmm(-centres, features, self.directions.T)
-            return distances.index_add_(1, self.rows, along.square_(), alpha=-1)
+            distances.index_add_(1, self.rows, along.square_(), alpha=-1)
+            return distances + features.square().sum(1, keepdim=True)
 
 
 def extended(

@@ -17,7 +17,7 @@ from growkit.sparse.state import State, section, unpack
 if TYPE_CHECKING:
     from growkit.sparse.sparsegrow import SparseGrow
 
-VERSION = 2
+VERSION = 3
 MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, RuntimeError)
 
 

@@ -53,6 +53,8 @@ class Routed(SparseGrowMethod):
                 "threshold_mode": "ramp",
                 **unless_alpha(config, round(1 / max(config.tasks or 4, 4), 4)),
             }
+            # The discriminant on patches has thousands of features, and gains from every image.
+            usual |= {"samples": 10_000} if 0 < (config.image_size or 0) <= 64 else {}
         return usual | keeping_pretrained(config, can_grow=True)
 
     def make_sparse(self) -> RoutedSparseGrow:
@@ -76,7 +78,7 @@ class Routed(SparseGrowMethod):
 
     def task_predictor(self, task: int) -> Callable[[torch.Tensor], torch.Tensor]:
         model = self.predictor()
-        return lambda x: model.run_task(task, Example.of(x))
+        return lambda x: model.answer(task, model.run_task(task, Example.of(x)), model.read(Example.of(x)))
 
     @torch.no_grad()
     def extra_results(self, tests: Callable[[int], Batches]) -> dict[str, Any]:
@@ -85,7 +87,7 @@ class Routed(SparseGrowMethod):
         confusion, right_class = [], []
         for task in range(self.sparse.tasks):
             batches = [(Example.of(x), y) for x, y in tests(task)]
-            rows = torch.cat([routes.router.nearest(model.features(x)) for x, _ in batches])
+            rows = torch.cat([model.read(x).opinions()[-1].argmax(1) for x, _ in batches])
             labels = torch.cat([y for _, y in batches])
             chosen = torch.cat([x.call(model.route) for x, _ in batches])
             confusion.append((chosen.bincount(minlength=self.sparse.tasks).double() / len(chosen)).tolist())
@@ -96,7 +98,12 @@ class Routed(SparseGrowMethod):
             "kind": "subspace" if math.isinf(routes.blend) else "both" if routes.blend else "networks",
             "alone_aac": fmean(right_class),
             "numbers": sum(
-                tensor.numel() for tensor in (*routes.router.buffers(), *routes.discriminants.values())
+                tensor.numel()
+                for tensor in (
+                    *routes.router.buffers(),
+                    *routes.discriminants.values(),
+                    *routes.patches.values(),
+                )
             ),
             "per_task_numbers": sum(tensor.numel() for tensor in routes.variants.values()),
         }

@@ -74,3 +74,85 @@ def test_damaged_discriminants_and_an_unknown_router_are_refused(tmp_path):
         growkit.load(tmp_path / "b.safetensors", convnet())
     with pytest.raises(growkit.GrowkitError, match="unknown router"):
         learned(textures, "pixels")
+
+
+def stripes(number, seed=0, count=200):
+    """Stripes of a class's own direction, at any phase, in noise."""
+    generator, labels = torch.Generator().manual_seed(seed), 2 * number + torch.arange(count) % 2
+    rows, columns = torch.meshgrid(torch.arange(12), torch.arange(12), indexing="ij")
+    waves = 1.5 * torch.stack([rows, columns, rows + columns, rows - columns])[labels % 4]
+    images = (waves + 6.3 * torch.rand(count, 1, 1, generator=generator)).sin()
+    return images[:, None] + torch.randn(count, 2, 12, 12, generator=generator), labels
+
+
+def blind():
+    """It sees one pixel at a time, and so no stripe."""
+    nn = torch.nn
+    return nn.Sequential(
+        nn.Conv2d(2, 8, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
+    )
+
+
+def on_stripes(tasks=2, scale=1, **options):
+    torch.manual_seed(0)
+    model = blind()
+    sparse = growkit.RoutedSparseGrow(model, sgd(model), density=0.4, ramp_steps=2, router_rank=0, **options)
+    for number in range(tasks):
+        train(sparse, (data := stripes(number)), 4)
+        sparse.end_task([(scale * data[0], data[1])])
+    return sparse
+
+
+@pytest.mark.parametrize("scale", [1, 255, 0.01])
+def test_patches_route_and_answer_where_the_networks_and_the_pixels_fail(scale):
+    model = on_stripes(scale=scale).export()
+    for number in range(2):
+        x, y = stripes(number, seed=1)
+        alone = model.masked(number, model.task_logits(number, scale * x)).argmax(1)
+        assert (alone == y).float().mean() < 0.7 < 0.95 < score(model, (scale * x, y))
+
+
+def test_the_subspace_router_reads_no_patches_and_votes_only_if_that_helps():
+    model, x = on_stripes(router="subspace").export(), stripes(0, seed=1)[0]
+    x = x[model.route(x) == 0]
+    assert len(x) and not model.routes().patches
+    torch.testing.assert_close(model(x)[:, :2], model.task_logits(0, x)[:, :2])
+
+
+def test_a_network_that_has_not_learned_is_no_worse_than_the_subspace_router():
+    torch.manual_seed(0)
+    model, data = convnet(), task(0, (2, 4, 4))
+    sparse = growkit.RoutedSparseGrow(model, torch.optim.SGD(model.parameters(), 0), router="subspace")
+    train(sparse, data, 1)
+    sparse.end_task([data])
+    model = sparse.export()
+    alone = (model.task_logits(0, data[0]).argmax(1) == data[1]).float().mean()
+    assert alone < 0.6 < 0.9 < score(model, data)
+
+
+def test_patches_survive_growth_and_files_and_take_any_image(tmp_path):
+    first, second, x = on_stripes(), on_stripes(tasks=0), stripes(1, seed=1, count=6)[0]
+    before = first.export()(x)
+    first.expand(x, 3)
+    growkit.save(first.export(), tmp_path / "routed.safetensors")
+    model = growkit.load(tmp_path / "routed.safetensors", blind())
+    torch.testing.assert_close(torch.cat([model(image[None]) for image in x]), before, atol=1e-2, rtol=1e-3)
+    larger = torch.nn.functional.interpolate(x, scale_factor=2)
+    assert torch.equal(model(larger).argmax(1), before.argmax(1))
+    assert model(x[:0]).shape == (0, 4) and model(torch.zeros_like(x)).isfinite().all()
+    first.save(tmp_path / "state.safetensors")
+    second.load(tmp_path / "state.safetensors")
+    for sparse in (first, second):
+        # Too few to hold any out.
+        sparse.end_task([stripes(0, count=4)])
+    assert_same(second.state()[0], first.state()[0])
+    assert len(first.routes.patches["discriminant"]) == 6
+
+
+def test_damaged_patches_are_refused(tmp_path):
+    growkit.save((sparse := on_stripes()).export(), tmp_path / "a.safetensors")
+    extras, notes = read_extras(tmp_path / "a.safetensors")
+    extras["routed/patch/filters"] = extras["routed/patch/filters"][1:]
+    write_checkpoint(sparse.model, tmp_path / "b.safetensors", extras, notes)
+    with pytest.raises(growkit.GrowkitError, match="routes of this model are damaged"):
+        growkit.load(tmp_path / "b.safetensors", blind())
