@@ -37,6 +37,9 @@ class _WithSteps(Command):
     type=click.Choice(("float32", "float16", "bfloat16", "float64"), case_sensitive=False),
     help="Convert the weights first. By default they stay.",
 )
+@click.option(
+    "--device", default="cpu", help="Where to grow and verify: cpu (the default), cuda, cuda:1 or auto."
+)
 @source_options
 @click.option(
     "--drop-unused", is_flag=True, help="Leave out the weights that the model's class has no place for."
@@ -65,7 +68,7 @@ def expand(context: click.Context, source: str, output: Path | None, dry_run: bo
 
     job = {
         key: options.pop(key)
-        for key in ("model", "shapes", "dtype", "force", "trust_remote_code", "drop_unused")
+        for key in ("model", "shapes", "dtype", "device", "force", "trust_remote_code", "drop_unused")
     }
     given = {
         k: v for k, v in options.items() if context.get_parameter_source(k) is not ParameterSource.DEFAULT

@@ -1,5 +1,7 @@
 """The `growkit` command. Commands import torch only when they run, so that --help is instant."""
 
+import atexit
+import gc
 import signal
 import sys
 from typing import Any
@@ -43,4 +45,7 @@ for _command in (expand, inspect, verify, learn, predict, evaluate, classes, exp
 def main() -> None:
     # Leaving by an exception lets unfinished files be removed.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # Full collections pass over all that torch and transformers import, which is a fifth of a short run.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     growkit(prog_name="growkit")

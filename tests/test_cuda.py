@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import growkit
+from growkit.api.checkpoint import expand_source
 from growkit.models import ResNet18
 from growkit.trace.tensors import count_parameters
 
@@ -173,3 +174,36 @@ def test_each_sparse_variant_answers_with_the_classes_that_it_learned_after_a_gr
         sparse.expand(x, 4)
     sparse.save(tmp_path / "state.safetensors")
     assert sparse.export().eval()(x).argmax(1).unique().tolist() in ([2], [3], [2, 3])
+
+
+@pytest.mark.parametrize("shard", ["8KB", "1GB"], ids=["streamed", "in memory"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "step", [growkit.Widen(channels=8), growkit.Deepen(blocks=1), growkit.Experts(experts=4)], ids=type
+)
+def test_a_folder_grows_on_the_device(step, dtype, shard, tmp_path):
+    (model := llama().to(dtype)).save_pretrained(tmp_path / "old", max_shard_size=shard)
+    expand_source(str(tmp_path / "old"), [step], tmp_path / "new", device=DEVICE)
+    grown = growkit.load(tmp_path / "new")
+    assert count_parameters(grown) > count_parameters(model)
+    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
+    expected = result(model.eval().float(), IDS)
+    torch.testing.assert_close(result(grown.eval().float(), IDS), expected, atol=tolerance, rtol=0)
+
+
+def test_a_routed_model_reads_patches_on_the_device():
+    model = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
+    )
+    optimizer = torch.optim.SGD(model.to(DEVICE).parameters(), 0.03)
+    sparse = growkit.RoutedSparseGrow(model, optimizer, density=0.4, ramp_steps=1, router="networks")
+    labels = torch.arange(4).repeat_interleave(40)
+    x = 2 * torch.randn(4, 3, 12, 12)[labels] + torch.randn(160, 3, 12, 12)
+    for batch, y in zip(x.to(DEVICE).chunk(2), labels.to(DEVICE).chunk(2), strict=True):
+        cross_entropy(model(batch), y).backward()
+        optimizer.step()
+        sparse.end_task([(batch, y)])
+    assert (
+        sparse.routes.patches
+        and (sparse.export().route(x.to(DEVICE)).cpu() == labels // 2).float().mean() > 0.9
+    )

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from growkit.api.training_state import TrainingState
-from growkit.errors import CheckpointError, some
+from growkit.errors import CheckpointError, RequestError, some
 from growkit.integrations import diffusers, hub, sentence_transformers
 from growkit.integrations.labels import class_count, class_names
 from growkit.integrations.training_checkpoints import trainer_optimizer
@@ -30,6 +30,7 @@ from growkit.progress import announce
 from growkit.reporting.report import Report
 from growkit.sources import distributed, naming, saving, sharded
 from growkit.sources.companions import copy_companions
+from growkit.sources.devices import device_named, move_to
 from growkit.sources.differences import are_built_alike
 from growkit.sources.examples import example_for
 from growkit.sources.locating import files_of, settings_beside
@@ -72,12 +73,14 @@ def _expand(
     model: str | None = None,
     shapes: Sequence[Sequence[int]] = (),
     dtype: str | None = None,
+    device: str = "cpu",
     force: bool = False,
     dry_run: bool = False,
     trust_remote_code: bool | None = None,
     drop_unused: bool = False,
     checks_rounding: bool = False,
 ) -> Result:
+    place = device_named(device, RequestError)
     if output is not None and not dry_run:
         check_output(output, Path(name), force)
     if dry_run and model is None and (stand_in := stand_in_for_dry_run(name)):
@@ -110,6 +113,11 @@ def _expand(
             check_output(output, source.path, force)
         if dtype:
             source.notes += _convert(core, getattr(torch, dtype))
+        if training and place.type != "cpu":
+            source.notes.append("grown on the CPU, where its optimizer's state is")
+        elif place.type != "cpu":
+            source.example = source.example.map(lambda tensor: tensor.to(place))
+            move_to(core, place)
         width, count = output_width(core), class_count(core)
         if (parts := _folder_parts(source)) and is_safetensors(output):
             raise CheckpointError(f"one file has no room for {parts}; name a folder with -o")
@@ -251,6 +259,7 @@ def _write(
     model = core_of(source.model)
 
     def confirm(rebuilt: nn.Module) -> None:
+        move_to(rebuilt, next(model.parameters()).device)
         # Copies and constants are proved by their checksums. Computed values are made anew, and are run.
         if any(c.tensors or c.derived for c in growth.changes) or not are_built_alike(model, rebuilt):
             growth.confirm(rebuilt)

@@ -80,17 +80,13 @@ class PartCopier:
         for key in own:
             given.pop(key, None)
         for t in (t for t in tensors.values() if isinstance(t, LazyTensor) and id(t) in own):
-            given[id(t)] = LazyTensor.of(t.shape, t.dtype, t.device, partial(_made_anew, t))
+            given[id(t)] = t.copied()
         return copy_with(part, {}, given)
 
 
 def _registered(module: nn.Module) -> list[Any]:
     things = (*parameters_of(module).values(), *buffers_of(module).values(), *module.children())
     return [thing for thing in things if thing is not None]
-
-
-def _made_anew(tensor: LazyTensor) -> torch.Tensor:
-    return tensor.make().clone()
 
 
 def copy_with(

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +88,10 @@ def class_and_config(settings: dict[str, Any], folder: Path) -> tuple[Any, Any]:
     """Return the class that a config.json names, or else its family's base class, and the config."""
     if settings.get("quantization_config"):
         raise CheckpointError(f"{folder} holds a quantised model; grow the floating-point model")
-    known = [
-        name for name in (named_class(settings), *family(settings)) if hasattr(optional("transformers"), name)
-    ]
-    kind = transformers_class(known[0] if known else named_class(settings) or str(settings["model_type"]))
+    # Each look imports a module, so the family is asked only if the named class is missing.
+    exists, name = partial(hasattr, optional("transformers")), named_class(settings)
+    name = name if exists(name) else next(filter(exists, family(settings)), name)
+    kind = transformers_class(name or str(settings["model_type"]))
     return kind, _config(kind, settings)
 
 

@@ -218,9 +218,10 @@ def are_built_alike(model: nn.Module, rebuilt: nn.Module) -> bool:
     """Whether two models are known to compute the same if they have the same weights."""
     if type(model) is not type(rebuilt) or any(other_layers(model, rebuilt)):
         return False
-    # A config names the version that wrote it, and may have a section for transformers.js.
+    # A config names the version that wrote it, has a hash of itself, and a section for transformers.js.
+    idle = ("transformers_version", "_original_object_hash", "transformers.js_config")
     found = (*other_settings(model, rebuilt), *doubts(model, rebuilt))
-    return all(path.endswith(("transformers_version", "transformers.js_config")) for path in found)
+    return all(path.endswith(idle) for path in found)
 
 
 def has_code(model: nn.Module, doubts: list[str]) -> bool:

@@ -3,13 +3,15 @@
 import json
 import math
 import os
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
+import numpy
 import torch
 from safetensors import deserialize
 from safetensors.torch import save, save_file
@@ -21,6 +23,8 @@ from growkit.store.stored_tensors import StoredTensor, bytes_of, checksum, tenso
 
 SINGLE_FILE = "model.safetensors"
 INDEX = f"{SINGLE_FILE}.index.json"
+# Filling the page cache keeps a core busy, long before a fast disk is.
+_WRITERS = 2
 
 
 def write_file(
@@ -43,41 +47,43 @@ def write_shards(
     """Write each key into the shard that `places` names, and return the checksums of what was to be written.
 
     `outlines` have the shapes and dtypes of what `make` gives. safetensors would want a whole shard in
-    memory; here one tensor is written while the next is made.
+    memory; here tensors are written while the next is made.
     """
     sizes, sums = {key: outlines[key].numel() * outlines[key].itemsize for key in places}, {}
+    shards, starts = list(dict.fromkeys(places.values())), dict[str, int]()
+    for shard in shards:
+        starts |= _begin(folder / shard, {key: outlines[key] for key in places if places[key] == shard})
 
-    def append(file: BinaryIO, key: str, values: torch.Tensor | StoredTensor) -> None:
-        if isinstance(values, StoredTensor):
-            values.append_to(file)
-            values = values()
-        else:
-            file.write(bytes_of(values).data)
+    def write(key: str, values: torch.Tensor | StoredTensor) -> None:
+        with (folder / places[key]).open("r+b") as file:
+            file.seek(starts[key])
+            if isinstance(values, StoredTensor):
+                values.append_to(file)
+                values = values()
+            else:
+                file.write(bytes_of(values).data)
         sums[key] = checksum(values)
 
-    with ExitStack() as stack, ThreadPoolExecutor(1) as writer, ThreadPoolExecutor(1) as syncer:
-        # torch's threads wait for each other, so the writer needs a core of its own.
+    with ExitStack() as stack, ThreadPoolExecutor(_WRITERS) as writers, ThreadPoolExecutor(1) as syncer:
+        # torch's threads wait for each other, so the writers need cores of their own.
         stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
-        torch.set_num_threads(max(threads - 1, 1))
-        synced, shards, done, total = [], dict.fromkeys(places.values()), 0, sum(sizes.values())
-        for shard in shards:
-            # With the widest dtypes first, each tensor is aligned.
-            keys = sorted(
-                (key for key in places if places[key] == shard), key=lambda k: -outlines[k].itemsize
-            )
-            file = stack.enter_context((folder / shard).open("wb"))
-            written: Future[Any] = writer.submit(file.write, _header({key: outlines[key] for key in keys}))
-            for key in keys:
+        torch.set_num_threads(max(threads - _WRITERS, 1))
+        synced, done, total, room = [], 0, sum(sizes.values()), max(sizes.values())
+        # A file takes one write at a time, so neighbouring shards take turns.
+        for group in numpy.array_split(shards, max(len(shards) // _WRITERS, 1)):
+            pending: deque[tuple[int, Future[None]]] = deque()
+            for key in sorted((key for key in starts if places[key] in group), key=starts.__getitem__):
                 announce("Writing, in MB", done // 10**6, math.ceil(total / 10**6))
-                values, done = make(key), done + sizes[key]
+                while len(pending) > 1 and sum(size for size, _ in pending) > room:
+                    pending.popleft()[1].result()
+                pending.append((sizes[key], writers.submit(write, key, make(key))))
+                done += sizes[key]
+            for _, written in pending:
                 written.result()
-                written = writer.submit(append, file, key, values)
-            written.result()
-            file.flush()
-            synced.append(syncer.submit(os.fsync, file.fileno()))
+            synced += [syncer.submit(_sync, folder / shard) for shard in group]
         for each in synced:
             each.result()
-    if list(shards) != [SINGLE_FILE]:
+    if shards != [SINGLE_FILE]:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
     return sums
@@ -87,9 +93,19 @@ def check_shards(folder: Path, places: Mapping[str, str], sums: Mapping[str, int
     """Refuse shards that don't read back with the checksums that `write_shards` gave."""
     announce("Reading back")
     stored = {shard: tensors_in(folder / shard) for shard in set(places.values())}
-    for key, shard in places.items():
-        if key not in stored[shard] or checksum(stored[shard][key]()) != sums[key]:
-            raise CheckpointError(f"{key} does not read back as it was written; the disk may be failing")
+
+    def is_whole(key: str) -> bool:
+        return key in stored[places[key]] and checksum(stored[places[key]][key]()) == sums[key]
+
+    with ThreadPoolExecutor(_WRITERS) as readers:
+        for key, passes in zip(places, readers.map(is_whole, places), strict=True):
+            if not passes:
+                raise CheckpointError(f"{key} does not read back as it was written; the disk may be failing")
+
+
+def _sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 @cache
@@ -97,15 +113,17 @@ def _name_of(dtype: torch.dtype) -> str:
     return str(deserialize(save({"empty": torch.empty(0, dtype=dtype)}))[0][1]["dtype"])
 
 
-def _header(tensors: Tensors) -> bytes:
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for key, tensor in tensors.items():
+def _begin(path: Path, tensors: Tensors) -> dict[str, int]:
+    """Write a safetensors header for these tensors, and return where each one's bytes go."""
+    entries, end = dict[str, Any](), 0
+    # With the widest dtypes first, each tensor is aligned.
+    for key, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
         start, end = end, end + tensor.numel() * tensor.itemsize
         entries[key] = {"dtype": _name_of(tensor.dtype), "shape": tensor.shape, "data_offsets": [start, end]}
-    text = json.dumps(entries).encode()
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    length = path.write_bytes(len(text).to_bytes(8, "little") + text)
+    return {key: length + entry["data_offsets"][0] for key, entry in entries.items()}
 
 
 def _apart(tensors: Tensors) -> Tensors:

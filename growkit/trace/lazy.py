@@ -21,7 +21,7 @@ LARGE = 2**16
 # A block of this many entries stays in the processor's cache between its conversion and its use.
 _BLOCK = 2**19
 # A weight keeps its products with this many inputs.
-_PRODUCTS = 4
+_PRODUCTS = 8
 _DESCRIBING = frozenset(
     """
     shape size dim ndim numel len dtype device layout itemsize hash requires_grad is_floating_point
@@ -46,7 +46,7 @@ class LazyTensor(torch.Tensor):
     """A tensor with a shape, dtype and device, whose values `make` produces at each use, in any dtype."""
 
     make: Callable[[], torch.Tensor]
-    # For a weight that never changes: its products so far, by a hash of the input. A deepened model gives its
+    # For a weight that stays on disk: its products so far, by a hash of the input. A deepened model gives its
     # old layers the inputs that they had, so it is verified without reading their weights again.
     products: dict[Any, torch.Tensor] | None = None
 
@@ -66,8 +66,22 @@ class LazyTensor(torch.Tensor):
         values = self.load()
         # FSDP resizes the storage of a parameter, which numpy's and a file's don't allow.
         kept = values if values.untyped_storage().resizable() else values.clone()
-        self.make = kept.detach
+        self.make, self.products = kept.detach, None
         return kept
+
+    def copied(self) -> LazyTensor:
+        """Return a lazy tensor with the same values, in memory of their own."""
+        # A weight on disk is read anew at each use anyway.
+        make = self.make if self.products is not None else lambda: self.make().clone()
+        twin = LazyTensor.of(self.shape, self.dtype, self.device, make)
+        twin.products = self.products
+        return twin
+
+    def on(self, device: torch.device) -> LazyTensor:
+        """Return a lazy tensor whose values are made as they are now, and then go to `device`."""
+        moved = LazyTensor.of(self.shape, self.dtype, device, self.make)
+        moved.products = None if self.products is None else {}
+        return moved
 
     @contextmanager
     def loaded(self) -> Iterator[torch.Tensor]:
@@ -141,7 +155,7 @@ def narrowest(tensor: LazyTensor) -> torch.Tensor:
     """Make a lazy tensor's values in the smallest dtype that loses nothing of them."""
     if is_shapes_only():
         return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
-    values = tensor.make()
+    values = tensor.make().to(tensor.device)
     return (
         values if torch.promote_types(values.dtype, tensor.dtype) == tensor.dtype else values.to(tensor.dtype)
     )
@@ -154,7 +168,7 @@ def _linear(x: torch.Tensor, weight: LazyTensor, bias: torch.Tensor | None = Non
         return (x[..., :1] * 0).expand(*x.shape[:-1], len(weight)).contiguous()
     if weight.products is None or x.dtype != torch.float32 or torch.is_autocast_enabled("cpu"):
         return _product(x, weight, bias)
-    key = x.shape, hashlib.sha1(x.detach().contiguous().numpy().data, usedforsecurity=False).digest()
+    key = x.shape, hashlib.sha1(x.detach().cpu().contiguous().numpy().data, usedforsecurity=False).digest()
     if key not in weight.products:
         if len(weight.products) == _PRODUCTS:
             weight.products.popitem()

@@ -36,6 +36,10 @@ class LazyStack(LazyTensor):
         self.blocks = ()
         return super().load_last()
 
+    def on(self, device: torch.device) -> LazyTensor:
+        blocks = [block.on(device) for block in self.blocks]
+        return LazyStack.joined(self.shape, blocks) if blocks else super().on(device)
+
     def then(self, change: Callable[[torch.Tensor], None]) -> None:
         self.blocks = ()
         super().then(change)

@@ -13,7 +13,7 @@ from growkit.recipes.errors import ConfigError, RunError
 from growkit.recipes.scenarios.tasks import Split
 from torch import nn
 
-from growkit.errors import refusing
+from growkit.sources import devices
 
 # A training set stays on the device if it takes at most this share of the free memory there.
 _RESIDENT_SHARE = 0.25
@@ -65,12 +65,7 @@ class Machine:
 
 
 def device_named(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    with refusing(ConfigError, f"the device {name!r} can't be used"):
-        device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if name == "cuda" else name)
-        torch.zeros(1, device=device).item()
-    return device
+    return devices.device_named(name, ConfigError)
 
 
 @contextmanager

@@ -182,6 +182,17 @@ def test_growth_from_disk_gives_the_weights_of_growth_in_memory(name, dtype, tmp
     )
 
 
+@pytest.mark.parametrize("has_generation_config", [True, False])
+def test_new_blocks_on_disk_need_no_pass_over_the_written_files(has_generation_config, tmp_path, monkeypatch):
+    model, example = trained("LlamaForCausalLM")
+    model.save_pretrained(tmp_path / "old", max_shard_size="100KB")
+    if not has_generation_config:
+        (tmp_path / "old" / "generation_config.json").unlink()
+    monkeypatch.setattr("growkit.pipeline.growth.Growth.confirm", None)
+    run("expand", tmp_path / "old", "--blocks", "2", "-o", tmp_path / "new")
+    assert output_difference(model, type(model).from_pretrained(tmp_path / "new"), example) < 1e-6
+
+
 def test_growth_from_disk_follows_a_users_rule(tmp_path, monkeypatch):
     model = trained("LlamaForCausalLM")[0]
     model.save_pretrained(tmp_path / "old", max_shard_size="100KB")

@@ -69,3 +69,12 @@ def test_a_failure_on_another_thread_is_raised(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         write_shards(tmp_path, PLACES, TENSORS, TENSORS.get)
     assert not (tmp_path / INDEX).exists()
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+def test_any_number_of_shards_is_written_side_by_side(count, tmp_path):
+    tensors = {f"t{n}": torch.randn(n * 37 % 101, 40) for n in range(40)}
+    shards = {key: f"{n * count // 40}.safetensors" for n, key in enumerate(tensors)}
+    check_shards(tmp_path, shards, write_shards(tmp_path, shards, tensors, tensors.get))
+    found = {key: t for shard in set(shards.values()) for key, t in load_file(tmp_path / shard).items()}
+    torch.testing.assert_close(found, tensors, rtol=0, atol=0)
