@@ -10,13 +10,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from itertools import product
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from timing import best_times
+from timing import GROWKIT, best_costs, best_times
 
 COMMAND = "from growkit.cli.main import growkit; growkit({}, standalone_mode=False)"
 PLAIN_RESNET = """
@@ -28,6 +27,7 @@ with torch.no_grad():
     model(torch.randn(1, 3, 224, 224))
 save_file(model.state_dict(), "copy.safetensors")
 """
+IMPORTS = "import growkit.api.checkpoint, transformers as t; t.LlamaForCausalLM"
 REWRITE = """
 import os, pathlib, torch, transformers
 transformers.LlamaForCausalLM
@@ -120,29 +120,20 @@ def write_llama(
     os.sync()
 
 
-def timed(tasks: dict[str, str], folder: Path) -> tuple[dict[str, float], dict[str, list[str]]]:
-    """Run each program twice, in turns. Return the shorter times, and what they printed."""
-    times, printed = {}, {}
-    for name, code in [*tasks.items()] * 2:
-        start = time.perf_counter()
-        printed[name] = python(code, folder)
-        times[name] = min(time.perf_counter() - start, times.get(name, float("inf")))
-        shutil.rmtree(folder / "new", ignore_errors=True)
-    return times, printed
-
-
 def shards(folder: Path) -> None:
-    growths = ("--blocks=2", "--channels=64")
-    tasks = {flag: PEAK.format(COMMAND.format(["expand", "old", flag, "-o", "new"])) for flag in growths}
+    growths = {
+        flag: [*GROWKIT, "expand", "old", flag, "-o", "new"] for flag in ("--blocks=2", "--channels=64")
+    }
+    plain = {"imports": [sys.executable, "-c", IMPORTS], "rewrite": [sys.executable, "-c", REWRITE]}
     for layers, count in ((13, 5), (28, 10)):
         write_llama(folder / "old", layers, shards=count)
-        sizes = [shard.stat().st_size for shard in (folder / "old").glob("*.safetensors")]
-        print(f"{sum(sizes) / 1e9:.2f} GB, in shards of up to {max(sizes) / 1e9:.2f} GB")
-        times, printed = timed({"plain": REWRITE, **tasks}, folder)
-        for flag in growths:
-            peak = int(printed[flag][-1])
-            memory = f"peak above the imports {peak / 1e9:.2f} GB: {peak / max(sizes):.2f} shards"
-            print(flag, f"{compared(times | {'expand': times[flag]})}; {memory}", flush=True)
+        sizes = [shard.stat().st_size / 1e9 for shard in (folder / "old").glob("*.safetensors")]
+        costs = best_costs(plain | growths, folder)
+        print(f"{sum(sizes):.2f} GB, in shards of up to {max(sizes):.2f} GB")
+        for name, cost in costs.items():
+            above = (cost.peak_gb - costs["imports"].peak_gb) / max(sizes)
+            ratio = cost.seconds / costs["rewrite"].seconds
+            print(f"{name}: {cost}; {ratio:.2f} rewrites, {above:.2f} shards above the imports", flush=True)
         shutil.rmtree(folder / "old")
 
 
@@ -153,10 +144,10 @@ def dry_run(folder: Path) -> None:
     heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
     transformers.LlamaConfig(**sizes, **heads, architectures=["LlamaForCausalLM"]).save_pretrained(folder)
     growths = ("--blocks=8", "--channels=1024")
-    tasks = {flag: COMMAND.format(["expand", "config.json", flag, "--dry-run"]) for flag in growths}
-    times, _ = timed({"plain": ON_META, **tasks}, folder)
+    commands = {flag: [*GROWKIT, "expand", "config.json", flag, "--dry-run"] for flag in growths}
+    costs = best_costs({"meta": [sys.executable, "-c", ON_META], **commands}, folder)
     for flag in growths:
-        print(flag, compared(times | {"expand": times[flag]}))
+        print(flag, compared({"plain": costs["meta"].seconds, "expand": costs[flag].seconds}))
 
 
 def like(folder: Path) -> None:

@@ -5,34 +5,14 @@ python benchmarks/experts_cost.py PATH/TO/mergekit-moe
 
 import argparse
 import json
-import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from expand_cost import write_llama
+from expand_cost import IMPORTS, write_llama
+from timing import GROWKIT, best_costs
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
-
-IMPORTS = "import growkit.api.checkpoint, transformers as t; t.LlamaForCausalLM, t.MixtralForCausalLM"
-
-
-# A process starts with its parent's peak, so a small one stands between.
-LAUNCHER = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)
-"""
-
-
-def cost(command, folder):
-    """Run a command. Return its CPU seconds, its wall seconds, and its peak of resident memory in GB."""
-    start = time.perf_counter()
-    cpu, peak = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command], cwd=folder).split()
-    return float(cpu), time.perf_counter() - start, float(peak)
 
 
 def main():
@@ -56,21 +36,19 @@ def main():
         mergekit = [
             options.mergekit.absolute(),
             "recipe.yaml",
-            "out",
+            "new",
             "--i-understand-this-is-not-useful-without-training",
         ]
         commands = {
             "growkit's imports": [sys.executable, "-c", IMPORTS],
-            "growkit": [sys.executable, "-m", "growkit.cli", "expand", "dense", "--experts=8", "-o", "out"],
+            "growkit": [*GROWKIT, "expand", "dense", "--experts=8", "-o", "new"],
             "mergekit-moe": mergekit,
             "mergekit-moe, with shards of that size": [*mergekit, f"--out-shard-size={shard}"],
         }
-        for name, command in commands.items():
-            cpu, wall, peak = cost(command, folder)
-            sizes = [file.stat().st_size / 1e9 for file in folder.glob("out/*.safetensors")]
+        for name, cost in best_costs(commands, folder).items():
+            sizes = cost.written_gb
             wrote = f"; wrote {sum(sizes):.2f} GB, in shards of up to {max(sizes):.2f} GB" if sizes else ""
-            print(f"{name}: {cpu:.1f} s of CPU, {wall:.1f} s in all, peak {peak:.2f} GB{wrote}", flush=True)
-            shutil.rmtree(folder / "out", ignore_errors=True)
+            print(f"{name}: {cost}{wrote}")
 
 
 if __name__ == "__main__":
