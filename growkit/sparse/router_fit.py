@@ -36,7 +36,7 @@ ROUTERS = {"auto": BLENDS, "subspace": (math.inf,), "networks": (0.0,), "both": 
 # If the subspace router sends this share of the second task's inputs to it, `auto` looks no further.
 _FAULTLESS = 0.998
 # The weights that a router's vote may have beside a network's logits.
-_VOTES = (0.1, 0.3, 1.0, 3.0)
+_VOTES = (0.0, 0.1, 0.3, 1.0, 3.0)
 
 
 def _held_out(labels: torch.Tensor) -> torch.Tensor:
@@ -50,13 +50,13 @@ def _held_out(labels: torch.Tensor) -> torch.Tensor:
 def _best_vote(
     model: RoutedModel, task: int, logits: torch.Tensor, opinion: torch.Tensor, labels: torch.Tensor
 ) -> float:
-    """Choose the weight of a router's vote. It is zero unless the gain is above two standard errors."""
-    alone, gains = model.masked(task, logits).argmax(1) == labels, {0.0: 0}
-    for weight in _VOTES:
-        joined = model.masked(task, model.with_vote(task, logits, opinion, weight)).argmax(1) == labels
-        won, lost = int((joined & ~alone).sum()), int((alone & ~joined).sum())
-        gains[weight] = won - lost if won - lost > 2 * math.sqrt(won + lost) else 0
-    return max(gains, key=gains.__getitem__)
+    """Choose the weight of a router's vote: the smallest with which most answers are right."""
+
+    def right(weight: float) -> int:
+        joined = model.masked(task, model.with_vote(task, logits, opinion, weight))
+        return int((joined.argmax(1) == labels).sum())
+
+    return max(_VOTES, key=right)
 
 
 def _stored(statistics: Statistics, prefix: str) -> State:

@@ -112,11 +112,13 @@ def test_patches_route_and_answer_where_the_networks_and_the_pixels_fail(scale):
         assert (alone == y).float().mean() < 0.7 < 0.95 < score(model, (scale * x, y))
 
 
-def test_the_subspace_router_reads_no_patches_and_votes_only_if_that_helps():
-    model, x = on_stripes(router="subspace").export(), stripes(0, seed=1)[0]
-    x = x[model.route(x) == 0]
-    assert len(x) and not model.routes().patches
-    torch.testing.assert_close(model(x)[:, :2], model.task_logits(0, x)[:, :2])
+def test_the_subspace_router_reads_no_patches():
+    assert not on_stripes(router="subspace").export().routes().patches
+
+
+def test_a_network_that_has_learned_its_task_answers_alone():
+    model, (x, _) = learned(lambda number: task(number, (2, 4, 4)), tasks=1).export(), task(0, (2, 4, 4))
+    assert torch.equal(model(x), model.task_logits(0, x))
 
 
 def test_a_network_that_has_not_learned_is_no_worse_than_the_subspace_router():
