@@ -169,7 +169,9 @@ def siblings() -> list[str]:
         why = row.get("why", "").removeprefix("the target can't be reached exactly: ")
         why = re.sub(r'\. init="random".*', "", why)
         faults, _, nearest = why.partition(". At fault: " if ". At fault: " in why else ". Nearest are ")
-        first = re.sub(r" in [\w.]+(?= reads| needs| regroups|, [^.]*(?:,|$)|, \w+ )", "", faults.partition(";")[0])
+        first = re.sub(
+            r" in [\w.]+(?= reads| needs| regroups|, [^.]*(?:,|$)|, \w+ )", "", faults.partition(";")[0]
+        )
         return REMARKS.get(row["status"], "") + first + (f". {nearest}" if "At fault" in why else "")
 
     def pair(row: Row) -> str:
