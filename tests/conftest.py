@@ -9,6 +9,9 @@ pytest.register_assert_rewrite("support")
 # A shell's background job ignores Ctrl-C, and the commands that the tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Autograd counts the devices at its first pass. A fake GPU would then get a thread, which forbids a fork.
+torch.ones((), requires_grad=True).exp().backward()
+
 settings.register_profile(
     "quick",
     max_examples=40,

@@ -117,7 +117,8 @@ class RouterFit:
             self.moments, routes.network_features, routes.discriminants, routes.blend = [], {}, {}, math.inf
             self.patch_moments, routes.patches = None, {}
             logits = [model.run_task(task, x) for x, _ in pairs]
-        if routes.masks_logits and logits[0].ndim == 2 and outputs > 1:
+        # A state from before there were votes goes on without.
+        if len(routes.votes) == task and routes.masks_logits and logits[0].ndim == 2 and outputs > 1:
             own = torch.cat(logits)[held]
             votes = [_best_vote(model, task, own, each, labels[held]) for each in reading.opinions()]
             routes.votes = routes.votes | {task: votes}

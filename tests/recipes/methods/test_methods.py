@@ -145,7 +145,9 @@ def test_pruning_methods_give_a_task_its_share_and_freeze_it(small, method, shar
     assert len(last) == (34 if method == "sparsegrow" else 32)
 
 
-def test_auto_growth_beats_the_same_start_without_it_and_keeps_to_its_budget(run):
+def test_auto_growth_beats_the_same_start_without_it_and_keeps_to_its_budget(run, monkeypatch):
+    # The router's vote would make up for networks that have no room.
+    monkeypatch.setattr("growkit.sparse.router_fit._VOTES", (0.0,))
     many = {"method": "sparsegrow-routed", "tasks": 8, "width": 12, "density": 0.4, "epochs": 4, "lr": 0.1}
     grown, fixed, capped = run(**many), run(**many, growth="none"), run(**many, max_parameters=1500)
     assert grown["aac"] > fixed["aac"] + 0.15

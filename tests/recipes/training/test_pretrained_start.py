@@ -82,7 +82,7 @@ def test_ones_own_network_trains_from_scratch_under_a_preset(tmp_path):
     own = {"model": file, "architecture": "photo_support:own_model", "preset": "convolutional"}
     config = recipes.run("folders", tmp_path / "run", **own, **settings)["config"]
     usual = configure({"scenario": "folders", "model": "resnet18", **settings}, tmp_path, False).stored()
-    assert {key for key in usual if usual[key] != config[key]} == {
+    assert {key for key in config if usual[key] != config[key]} == {
         "model",
         "architecture",
         "width",
