@@ -86,8 +86,7 @@ def atomic(path: PathLike, *, overwrite: bool = True) -> Iterator[Path]:
                 if file == staged or is_safetensors(file):
                     shutil.copymode(usual, file)
                 if file.is_file():
-                    with file.open("rb+") as handle:
-                        os.fsync(handle.fileno())
+                    flush_to_disk(file)
             if not overwrite and target.is_file():
                 raise CheckpointError(
                     f"something else has written {path} in the meantime, and it is kept; choose another name"
@@ -153,3 +152,8 @@ def check_room(folder: Path, size: int, name: PathLike) -> None:
             f"{name} would take {size / 1e9:,.1f} GB, and the disk has {free / 1e9:.1f} GB; "
             "make room, or choose another disk"
         )
+
+
+def flush_to_disk(file: Path) -> None:
+    with file.open("rb+") as handle:
+        os.fsync(handle.fileno())

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +17,7 @@ from safetensors.torch import save, save_file
 
 from growkit.errors import CheckpointError
 from growkit.progress import announce
+from growkit.store.files import flush_to_disk
 from growkit.store.metadata import EXTRAS_PREFIX, Record, Tensors, encode
 from growkit.store.stored_tensors import StoredTensor, bytes_of, checksum, tensors_in
 
@@ -80,7 +80,7 @@ def write_shards(
                 done += sizes[key]
             for _, written in pending:
                 written.result()
-            synced += [syncer.submit(_sync, folder / shard) for shard in group]
+            synced += [syncer.submit(flush_to_disk, folder / shard) for shard in group]
         for each in synced:
             each.result()
     if shards != [SINGLE_FILE]:
@@ -101,11 +101,6 @@ def check_shards(folder: Path, places: Mapping[str, str], sums: Mapping[str, int
         for key, passes in zip(places, readers.map(is_whole, places), strict=True):
             if not passes:
                 raise CheckpointError(f"{key} does not read back as it was written; the disk may be failing")
-
-
-def _sync(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 @cache
