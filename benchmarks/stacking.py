@@ -33,7 +33,7 @@ if __name__ == "__main__":
         recipe.write_text(json.dumps({"slices": slices, "merge_method": "passthrough", "dtype": "bfloat16"}))
         options = ["--blocks", str(ADDED), "--where", "end", "--init", "copy", "-o"]
         commands = {
-            "mergekit": [sys.argv[1], "--quiet", recipe],
+            "mergekit": [Path(sys.argv[1]).absolute(), "--quiet", recipe],
             "growkit": [*GROWKIT, "expand", source, *options],
         }
         for name, cost in best_costs({n: [*c, "new"] for n, c in commands.items()}, Path(scratch), 5).items():
